@@ -1,0 +1,46 @@
+"""The arguments of one paged attention call, as every backend receives them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+SCALE_BLOCK = 64  # values that share one scale in fp8-b64
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """Validated arguments, with K, V and their block scales viewed as HND.
+
+    Sequence b uses its first n = query_lengths[b] rows (all, without that tensor). Row i sits at
+    p = lengths[b] - n + i and sees keys p - window < j <= p. A row that is unused or sees no key
+    gives zeros, and its log-sum-exp is the sink, or -inf without one. Slots and table entries that
+    no row sees may hold anything.
+    """
+
+    q: Tensor  # [batch, width, q_heads, qk_dim]; f32, f16 or bf16
+    k: Tensor  # [pages, kv_heads, page, qk_dim]; f32, f16, bf16 or e4m3
+    v: Tensor  # [pages, kv_heads, page, v_dim]; k's dtype, and possibly a view of k
+    page_table: Tensor  # [batch, max_pages] int32
+    lengths: Tensor  # [batch] int32
+    scale: float
+    window: int | None = None
+    sinks: Tensor | None = None  # [q_heads]; f32, f16 or bf16
+    softcap: float | None = None
+    # A float, a one-element f32 tensor, or f16 [pages, kv_heads, page, ceil(dim / 64)].
+    # Both are 1.0 unless K and V are e4m3, and either both are block scales or neither is.
+    k_scale: Tensor | float = 1.0
+    v_scale: Tensor | float = 1.0
+    query_lengths: Tensor | None = None  # [batch] int32
+    return_lse: bool = False
+    invariant: bool = False  # a row's bits may not depend on the batch or the width
+
+    @property
+    def block_scaled(self) -> bool:
+        """Whether the scales are those of fp8-b64, and not one per tensor."""
+        return isinstance(self.k_scale, Tensor) and self.k_scale.dtype == torch.float16
+
+    @property
+    def capacity(self) -> int:
+        """The most keys that a row of the page table can address."""
+        return self.page_table.shape[1] * self.k.shape[2]
