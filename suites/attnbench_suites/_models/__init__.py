@@ -1,0 +1,11 @@
+"""Model geometries: presets, and what a config.json says. Nothing here imports torch."""
+
+from attnbench_suites._models.geometry import Indexer, Layer, Model
+from attnbench_suites._models.presets import PRESETS
+from attnbench_suites._models.shape import Shape, parse_shape
+
+__all__ = ["PRESETS", "Indexer", "Layer", "Model", "Shape", "load", "parse_shape"]
+
+
+def load(name: str) -> Model:
+    return PRESETS[name]
