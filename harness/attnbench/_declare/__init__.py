@@ -1,0 +1,1 @@
+"""What a suite's author writes: axes, arms, references."""

@@ -1,0 +1,71 @@
+"""The tensor check: how far an output may stand from the exact answer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+# An output may err this many times as much as plain PyTorch does in the same dtype.
+_MULTIPLE = 3.0
+# Roundings of the output's dtype that are always allowed: plain PyTorch can be exact by luck.
+_FLOOR = 1.0
+# With nothing to measure against, allow what long sums lose. Narrow floats accumulate in f32.
+_ROUNDINGS_NARROW, _ROUNDINGS_WIDE = 8.0, 256.0
+
+
+def default_tolerance(epsilon: float) -> float:
+    """The relative error allowed in a dtype with this epsilon, where no yardstick is given."""
+    return epsilon * (_ROUNDINGS_NARROW if epsilon > 1e-4 else _ROUNDINGS_WIDE)
+
+
+@dataclass(frozen=True)
+class Expected:
+    """The right answer for one tensor.
+
+    exact: computed in float64.
+    plain: the same from plain PyTorch in the working dtype. An output may err three times as much,
+        in the worst element and in the L2 norm. Without it, the output's dtype sets the tolerance.
+    select: picks from an output the part that `exact` describes, such as a sample of rows.
+    """
+
+    exact: Any
+    plain: Any = None
+    select: Callable[[Any], Any] | None = None
+
+    def mismatch(self, output: Any) -> str | None:
+        """Why this output is wrong, in a line, or None where it is right."""
+        import torch
+
+        try:
+            got = torch.as_tensor(self.select(output) if self.select else output).detach()
+        except (TypeError, ValueError, RuntimeError):
+            return f"it returned {type(output).__name__}, not a tensor"
+        exact = torch.as_tensor(self.exact, dtype=torch.float64).detach().to(got.device)
+        if got.shape != exact.shape:
+            return f"its shape is {list(got.shape)}, not {list(exact.shape)}"
+        finite, values = exact.isfinite(), got.double()
+        agrees = (values == exact) | (values.isnan() & exact.isnan())
+        broken = ~agrees & ~(finite & values.isfinite()) if got.is_floating_point() else ~agrees
+        if broken.any():
+            at = tuple(broken.nonzero()[0].tolist())
+            return f"{values[at].item():.6g} at {list(at)}, where {exact[at].item():.6g} is right"
+        if not got.is_floating_point() or not finite.any():
+            return None
+
+        def sizes(tensor: torch.Tensor) -> list[float]:
+            tensor = torch.where(finite, tensor, 0).nan_to_num(0, 0, 0)
+            return torch.stack([tensor.abs().max(), tensor.norm()]).tolist()
+
+        # An output widened at the end is no more exact than the dtype that it was worked in.
+        plain = None if self.plain is None else torch.as_tensor(self.plain).to(got.device)
+        epsilon = torch.finfo(got.dtype if plain is None else plain.dtype).eps
+        if plain is None:
+            limits = [default_tolerance(epsilon) * size for size in sizes(exact)]
+        else:
+            limits = [
+                max(_MULTIPLE * error, _FLOOR * epsilon * size)
+                for error, size in zip(sizes(plain.double() - exact), sizes(exact), strict=True)
+            ]
+        for name, error, limit in zip(("worst", "L2"), sizes(values - exact), limits, strict=True):
+            if error > limit:
+                return f"its {name} error is {error:.3g}, where {limit:.3g} is allowed"
+        return None

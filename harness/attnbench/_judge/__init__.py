@@ -1,0 +1,1 @@
+"""From runs to identities, intervals and verdicts. Everything here is pure."""

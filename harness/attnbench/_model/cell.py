@@ -1,0 +1,74 @@
+"""A cell: one value of each axis."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from attnbench._model.errors import InputError
+from attnbench._model.quantities import format_count, parse_count
+
+Value: TypeAlias = bool | int | float | str
+
+MAX_CELLS = 10_000
+
+_TRUTH = {"true": True, "1": True, "on": True, "false": False, "0": False, "off": False}
+
+
+@dataclass(frozen=True)
+class Cell:
+    items: tuple[tuple[str, Value], ...] = ()
+
+    @classmethod
+    def of(cls, values: Mapping[str, object]) -> "Cell":
+        return cls(tuple((name, _plain(name, value)) for name, value in values.items()))
+
+    @property
+    def values(self) -> dict[str, Value]:
+        return dict(self.items)
+
+    def __str__(self) -> str:
+        return " ".join(f"{name}={show(value)}" for name, value in self.items) or "(no axes)"
+
+
+def show(value: Value) -> str:
+    """A value as it is typed on the command line."""
+    return format_count(value) if type(value) is int else str(value)
+
+
+def coerce(axis: str, text: str, examples: Sequence[object] = ()) -> Value:
+    """Read a typed value as the kind that the axis holds; with no examples, as what it looks like."""
+    kinds = {type(example) for example in examples}
+    if text in examples or kinds == {str}:
+        return text
+    if kinds == {bool}:
+        if text.lower() not in _TRUTH:
+            raise InputError(f"axis {axis}: {text!r} is neither true nor false")
+        return _TRUTH[text.lower()]
+    try:
+        return float(parse_count(text)) if kinds == {float} else parse_count(text)
+    except InputError as error:
+        if kinds == {int} and not text.removeprefix("-").isdecimal():
+            raise InputError(f"axis {axis}: {error}") from None
+    for kind in (int, float):
+        try:
+            if math.isfinite(number := kind(text)):
+                return number
+        except (ValueError, OverflowError):
+            continue
+    if kinds and str not in kinds:
+        raise InputError(f"axis {axis}: {text!r} is not a number")
+    return text
+
+
+def _plain(axis: str, value: object) -> Value:
+    if hasattr(value, "item") and getattr(value, "ndim", None) == 0:  # a numpy scalar
+        value = value.item()
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, bool | int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    raise InputError(
+        f"axis {axis}: {value!r} is not a finite number, a string or a boolean. "
+        "Sweep a name, and look the object up inside the suite"
+    )

@@ -1,0 +1,1 @@
+"""Records and their journal on disk."""

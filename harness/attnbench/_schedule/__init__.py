@@ -1,0 +1,1 @@
+"""What to run next, and the one loop that runs it."""

@@ -1,0 +1,1 @@
+"""The conditions of a measurement: devices, load, clocks and other processes."""

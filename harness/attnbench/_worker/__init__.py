@@ -1,0 +1,1 @@
+"""The child process in which Python arms and their tensors live."""
