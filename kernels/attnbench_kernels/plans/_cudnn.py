@@ -1,0 +1,142 @@
+"""A cuDNN execution plan for one key, built through the cuDNN frontend."""
+
+import threading
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ._key import PlanKey, RefusedError
+
+_Q, _K, _V, _OUT, _WIDTHS, _LENGTHS, _SINKS = range(1, 8)  # the graph's tensor ids
+
+
+class _Handles(threading.local):
+    """A handle holds the stream to launch on, so threads cannot share one."""
+
+    def __init__(self) -> None:
+        self.by_device: dict[torch.device, int] = {}
+
+
+_handles = _Handles()
+
+
+@cache
+def _frontend() -> ModuleType | None:
+    try:
+        import cudnn
+    except ImportError:
+        return None
+    return cudnn
+
+
+def _handle(cudnn: ModuleType, device: torch.device) -> int:
+    handle = _handles.by_device.get(device)
+    if handle is None:
+        handle = _handles.by_device[device] = cudnn.create_handle()
+    cudnn.set_stream(handle=handle, stream=torch.cuda.current_stream(device).cuda_stream)
+    return handle
+
+
+def obstacle(q: torch.Tensor, v: torch.Tensor, softcap: float | None) -> str | None:
+    """Why there is no plan for such a call, where that is known without trying to build one."""
+    if _frontend() is None:
+        return "the cuDNN frontend is missing; pip install 'attnbench[cudnn]'"
+    if q.dtype not in (torch.float16, torch.bfloat16):
+        return f"cuDNN attention takes f16 or bf16, not {q.dtype}"
+    if softcap is not None:
+        return "cuDNN cannot join a soft cap to its causal and padding masks"
+    if q.shape[3] % 8 or v.shape[3] % 8:
+        return f"cuDNN needs head dims that are multiples of 8, not {q.shape[3]}/{v.shape[3]}"
+    return None
+
+
+class CudnnPlan:
+    def __init__(self, key: PlanKey) -> None:
+        cudnn = _frontend()
+        assert cudnn is not None
+        self._cudnn = cudnn
+        self._key = key
+        # The frontend refuses sinks at width 1. Such a query is run twice over, as a block of two
+        # rows, of which the last sits at the right position.
+        self._rows = 2 if key.sinks and key.width == 1 else key.width
+        try:
+            with torch.cuda.device(key.device):
+                self._graph = self._describe()
+                self._graph.validate()
+                self._graph.build_operation_graph()
+                self._graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+                self._graph.check_support()
+                self._graph.build_plans()
+        except cudnn.cudnnGraphNotSupportedError as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise RefusedError(f"cuDNN has no plan for these shapes ({reason})") from error
+        self.workspace_bytes: int = self._graph.get_workspace_size()
+
+    def _describe(self) -> Any:
+        cudnn, key, rows = self._cudnn, self._key, self._rows
+        f32, i32 = cudnn.data_type.FLOAT, cudnn.data_type.INT32
+        dtype = cudnn.data_type.HALF if key.dtype == torch.float16 else cudnn.data_type.BFLOAT16
+        graph = cudnn.pygraph(
+            handle=_handle(cudnn, key.device),
+            io_data_type=dtype,
+            intermediate_data_type=f32,
+            compute_data_type=f32,
+        )
+
+        def by_row(dim: int) -> tuple[list[int], list[int]]:
+            """[batch, rows, q_heads, dim] in memory; cuDNN lists heads before rows."""
+            row = key.q_heads * dim
+            return [key.batch, key.q_heads, rows, dim], [rows * row, dim, row, 1]
+
+        options: dict[str, Any] = {}
+        if key.padding:
+            options["use_padding_mask"] = True
+            for name, uid in ("seq_len_q", _WIDTHS), ("seq_len_kv", _LENGTHS):
+                options[name] = graph.tensor([key.batch, 1, 1, 1], [1, 1, 1, 1], i32, uid=uid)
+        if key.sinks:
+            shape, strides = [1, key.q_heads, 1, 1], [key.q_heads, 1, 1, 1]
+            options["sink_token"] = graph.tensor(shape, strides, f32, uid=_SINKS)
+        if rows > 1:  # a single row sees every key it is given, and cuDNN is faster unmasked
+            options["diagonal_alignment"] = cudnn.diagonal_alignment.BOTTOM_RIGHT
+            options["diagonal_band_right_bound"] = 0
+            options["diagonal_band_left_bound"] = key.window
+
+        kv_shape = [key.batch, key.kv_heads, key.keys]
+        out, _ = graph.sdpa(
+            q=graph.tensor(*by_row(key.qk_dim), dtype, uid=_Q),
+            k=graph.tensor([*kv_shape, key.qk_dim], list(key.k_strides), dtype, uid=_K),
+            v=graph.tensor([*kv_shape, key.v_dim], list(key.v_strides), dtype, uid=_V),
+            generate_stats=False,
+            attn_scale=key.scale,
+            **options,
+        )
+        shape, strides = by_row(key.v_dim)
+        out.set_uid(_OUT).set_output(True).set_dim(shape).set_stride(strides).set_data_type(dtype)
+        return graph
+
+    def __call__(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        lengths: torch.Tensor | None,
+        sinks: torch.Tensor | None,
+    ) -> torch.Tensor:
+        key, rows = self._key, self._rows
+        if rows != key.width:
+            q = q.repeat(1, rows, 1, 1)
+        # The plan owns no device memory, so it serves any stream and any captured graph.
+        out = q.new_empty(key.batch, rows, key.q_heads, key.v_dim)
+        workspace = q.new_empty(self.workspace_bytes, dtype=torch.uint8)
+        tensors = {_Q: q, _K: k, _V: v, _OUT: out}
+        if lengths is not None:
+            tensors[_LENGTHS], tensors[_WIDTHS] = lengths, torch.full_like(lengths, rows)
+        if sinks is not None:
+            tensors[_SINKS] = sinks
+        pointers = {uid: tensor.data_ptr() for uid, tensor in tensors.items()}
+        with torch.cuda.device(key.device):
+            handle = _handle(self._cudnn, key.device)
+            self._graph.execute(pointers, workspace.data_ptr(), handle)
+        return out if rows == key.width else out[:, -1:].contiguous()

@@ -1,0 +1,91 @@
+"""Cuts K and V down to the keys that a call can see, and pads them out to a plan's key count."""
+
+import torch
+
+from .._counters import taken
+
+_ALIGNMENT = 16  # bytes; what cuDNN asks of pointers and strides
+
+
+def visible(
+    k: torch.Tensor,
+    v: torch.Tensor,
+    lengths: torch.Tensor | int | None,
+    rotation: int,
+    span: int | None,  # keys that the query rows see between them; None without a window
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """K and V in order from the first visible key, and the lengths unless all keys are in use.
+
+    Keys left of a window are dropped rather than masked: they may be stale, and the key count of
+    a full window then stays the same from call to call.
+    """
+    slots = k.shape[2]
+    if isinstance(lengths, torch.Tensor):
+        if not rotation and (span is None or slots <= span):
+            return k, v, lengths
+        count = min(slots, span or slots)
+        kept = lengths.clamp(max=count)
+        index = (
+            (lengths - kept + rotation)[:, None] + torch.arange(count, device=k.device)
+        ) % slots
+        taken["plans.copy"] += 1
+        k, v = (
+            x.gather(2, index[:, None, :, None].expand(*x.shape[:2], -1, x.shape[3]))
+            for x in (k, v)
+        )
+        return k, v, kept
+
+    length = slots if lengths is None else lengths
+    count = min(length, span or length)
+    if count == slots and not rotation:
+        return k, v, None
+    first = (length - count + rotation) % slots
+    if first + count <= slots:
+        return k.narrow(2, first, count), v.narrow(2, first, count), None
+    taken["plans.copy"] += 1
+    k, v = (torch.cat([x[:, :, first:], x[:, :, : first + count - slots]], dim=2) for x in (k, v))
+    return k, v, None
+
+
+def padded(x: torch.Tensor, keys: int, bucket: int) -> torch.Tensor:
+    """K or V with `keys` slots, and with strides that last as long as the bucket does.
+
+    A slice of a buffer that grows by whole buckets is widened in place. Anything else is copied.
+    Either way the added slots hold whatever bytes were there.
+    """
+    batch, heads, length, dim = x.shape
+    batch_stride, head_stride, row, last = x.stride()
+    # The stride of an axis of one means nothing, so it must not tell two keys apart.
+    head_stride = head_stride if heads > 1 else keys * row
+    batch_stride = batch_stride if batch > 1 else max(heads * head_stride, keys * row)
+    size, offset = x.element_size(), x.storage_offset()
+
+    aligned = (
+        last == 1
+        and row > 0
+        and (
+            not x.is_cuda
+            or not (x.data_ptr() | (batch_stride | head_stride | row) * size) % _ALIGNMENT
+        )
+    )
+    if aligned:
+        step = (bucket or 1) * row
+        lasting = (heads == 1 or head_stride < row or head_stride % step == 0) and (
+            batch == 1 or batch_stride < row or batch_stride % step == 0
+        )
+        end = (
+            offset + (batch - 1) * batch_stride + (heads - 1) * head_stride + (keys - 1) * row + dim
+        )
+        if (lasting or not bucket) and end * size <= x.untyped_storage().nbytes():
+            return x.as_strided((batch, heads, keys, dim), (batch_stride, head_stride, row, 1))
+
+    taken["plans.copy"] += 1
+    copy = x.new_empty(batch, heads, keys, dim)
+    copy.narrow(2, 0, length).copy_(x)
+    return copy
+
+
+def packed(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A small operand in the type, contiguous and aligned."""
+    x = x.to(dtype).contiguous()
+    return x.clone() if x.data_ptr() % _ALIGNMENT else x

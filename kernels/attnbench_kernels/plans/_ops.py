@@ -1,0 +1,85 @@
+"""Attention from plain torch operations: the `ops` path, and what a CPU plan is traced from."""
+
+import torch
+
+_SCORES_AT_ONCE = 1 << 26  # 256 MB in f32; longer queries go a few rows at a time
+
+
+def attend(
+    q: torch.Tensor,  # [batch, width, q_heads, qk_dim]
+    k: torch.Tensor,  # [batch, kv_heads, keys, qk_dim]
+    v: torch.Tensor,  # [batch, kv_heads, keys, v_dim]
+    lengths: torch.Tensor | None,  # [batch]; None where every key is in use
+    sinks: torch.Tensor | None,
+    *,
+    padding: int,  # how many of the last keys may lie past a length
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+) -> torch.Tensor:
+    width, keys = q.shape[1], k.shape[2]
+    slots = torch.arange(keys, device=q.device)
+    if lengths is None:
+        positions = torch.arange(keys - width, keys, device=q.device)[None]
+        parts = [v]
+    else:
+        positions = lengths[:, None] + torch.arange(-width, 0, device=q.device)
+        # A weight of zero does not cancel a NaN, so the tail is copied with stale values cleared.
+        stale = (slots >= lengths[:, None])[:, None, :, None]
+        clean = keys - padding
+        parts = [v[:, :, :clean], v[:, :, clean:].masked_fill(stale[:, :, clean:], 0)]
+        if q.requires_grad:
+            k = k.masked_fill(stale, 0)
+
+    def rows(chosen: slice) -> torch.Tensor:
+        position = positions[:, chosen, None]
+        hidden = slots > position
+        if window is not None:
+            hidden |= slots <= position - window
+        blind = lengths is not None or keys < width
+        return attend_masked(
+            q[:, chosen], k, parts, hidden[:, None], sinks, scale, softcap, blind_rows=blind
+        )
+
+    pieces = [rows(chosen) for chosen in row_chunks(q, keys)]
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)
+
+
+def row_chunks(q: torch.Tensor, keys: int) -> list[slice]:
+    """Runs of query rows whose scores fit in memory together."""
+    batch, width, q_heads, _ = q.shape
+    step = max(1, _SCORES_AT_ONCE // (batch * q_heads * keys))
+    return [slice(first, first + step) for first in range(0, width, step)]
+
+
+def attend_masked(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v_parts: list[torch.Tensor],  # V, cut along its keys
+    hidden: torch.Tensor,  # [batch or 1, 1, width, keys] bool
+    sinks: torch.Tensor | None,
+    scale: float,
+    softcap: float | None,
+    *,
+    blind_rows: bool,  # whether a row may see no key; such a row gives zeros
+) -> torch.Tensor:
+    batch, width, q_heads, _ = q.shape
+    kv_heads, keys = k.shape[1:3]
+    # The query heads of a KV head become rows of one product, so K and V are never repeated.
+    folded = q.transpose(1, 2).reshape(batch, kv_heads, -1, q.shape[3])
+    scores = (folded @ k.mT).view(batch, q_heads, width, keys)
+    scores = scores.to(torch.promote_types(q.dtype, torch.float32))
+    scores = scores * scale if softcap is None else (scores * (scale / softcap)).tanh() * softcap
+    scores = scores.masked_fill(hidden, torch.finfo(scores.dtype).min)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(batch, -1, width, 1)], dim=-1)
+    weights = scores.softmax(-1)[..., :keys].to(q.dtype).reshape(batch, kv_heads, -1, keys)
+
+    pieces = weights.split([part.shape[2] for part in v_parts], dim=-1)
+    out = pieces[0] @ v_parts[0]
+    for piece, part in zip(pieces[1:], v_parts[1:], strict=True):
+        out = out + piece @ part
+    out = out.view(batch, q_heads, width, -1)
+    if blind_rows:
+        out = out.masked_fill(hidden.all(-1, keepdim=True), 0)
+    return out.transpose(1, 2).contiguous()

@@ -1,0 +1,48 @@
+"""The plan of a machine without a GPU: a graph of ATen calls, traced for one key's shapes."""
+
+import torch
+
+from . import _ops
+from ._key import PlanKey
+
+
+class TracedPlan:
+    workspace_bytes = 0
+
+    def __init__(self, key: PlanKey) -> None:
+        from torch.fx.experimental.proxy_tensor import make_fx  # takes a second to import
+
+        def attend(*tensors: torch.Tensor) -> torch.Tensor:
+            return _ops.attend(
+                *tensors,
+                padding=key.padding,
+                scale=key.scale,
+                window=key.window,
+                softcap=key.softcap,
+            )
+
+        # Meta tensors have shapes and strides but no data, so tracing computes nothing.
+        with torch.inference_mode(False), torch.no_grad(), torch.device("meta"):
+            kv_shape = (key.batch, key.kv_heads, key.keys)
+            graph = make_fx(attend)(
+                torch.empty(key.batch, key.width, key.q_heads, key.qk_dim, dtype=key.dtype),
+                torch.empty_strided((*kv_shape, key.qk_dim), key.k_strides, dtype=key.dtype),
+                torch.empty_strided((*kv_shape, key.v_dim), key.v_strides, dtype=key.dtype),
+                torch.empty(key.batch, dtype=torch.int32) if key.padding else None,
+                torch.empty(key.q_heads, dtype=torch.float32) if key.sinks else None,
+            )
+        for node in graph.graph.nodes:
+            if "device" in node.kwargs:
+                node.update_kwarg("device", key.device)
+        graph.recompile()
+        self._forward = graph.forward
+
+    def __call__(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        lengths: torch.Tensor | None,
+        sinks: torch.Tensor | None,
+    ) -> torch.Tensor:
+        return self._forward(q, k, v, lengths, sinks)
