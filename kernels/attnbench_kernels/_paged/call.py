@@ -7,6 +7,8 @@ from torch import Tensor
 
 SCALE_BLOCK = 64  # values that share one scale in fp8-b64
 
+Result = tuple[Tensor, Tensor | None]  # the output, and the log-sum-exp if asked for
+
 
 @dataclass(frozen=True, slots=True)
 class Call:
@@ -44,3 +46,22 @@ class Call:
     def capacity(self) -> int:
         """The most keys that a row of the page table can address."""
         return self.page_table.shape[1] * self.k.shape[2]
+
+    @property
+    def needs_lse(self) -> bool:
+        return self.return_lse or self.sinks is not None
+
+    @property
+    def v_is_prefix_of_k(self) -> bool:
+        """Whether V is a view of each key's first values, as in absorbed MLA."""
+        return _is_prefix(self.v, self.k) and _is_prefix(self.v_scale, self.k_scale)
+
+
+def _is_prefix(part: Tensor | float, whole: Tensor | float) -> bool:
+    if isinstance(part, Tensor) and isinstance(whole, Tensor):
+        return (
+            part.data_ptr() == whole.data_ptr()
+            and part.stride() == whole.stride()
+            and part.shape[-1:] <= whole.shape[-1:]
+        )
+    return not isinstance(part, Tensor) and not isinstance(whole, Tensor) and part == whole

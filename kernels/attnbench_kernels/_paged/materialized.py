@@ -1,0 +1,39 @@
+"""Attention that writes its scores to memory: gather, matmul, mask, softmax, matmul."""
+
+import torch
+from torch import Tensor
+
+from attnbench_kernels._paged.call import Call, Result
+from attnbench_kernels._paged.gather import Sight, gather
+from attnbench_kernels._paged.rows import finish, fold, row_blocks, unfold
+
+
+def attend(call: Call) -> Result:
+    """Every step runs in q's dtype, as in a model's eager attention."""
+    sight = Sight.of(call)
+    keys = sight.keys(0, sight.span)
+    k, v = gather(call, sight, keys, call.q.dtype)
+    parts = [
+        attend_rows(call, rows, k, v, sight.hidden(keys, rows))
+        for rows in row_blocks(call, keys.numel() * call.q.shape[2])
+    ]
+    return finish(call, sight, parts)
+
+
+def attend_rows(call: Call, rows: slice, k: Tensor, v: Tensor, hidden: Tensor) -> Result:
+    """Some rows against gathered keys, in k's dtype and without sinks."""
+    q = call.q[:, rows].to(k.dtype)
+    batch, width = q.shape[:2]
+    folded = fold(q, k.shape[1])
+    # Scaling inside the product keeps f16 scores from overflowing.
+    scores = torch.baddbmm(
+        q.new_empty(()), folded.flatten(0, 1), k.flatten(0, 1).mT, beta=0, alpha=call.scale
+    ).unflatten(0, (batch, -1))
+    if call.softcap is not None:
+        scores.div_(call.softcap).tanh_().mul_(call.softcap)
+    scores.unflatten(2, (width, -1)).masked_fill_(hidden[:, None, :, None], -torch.inf)
+    out = unfold(scores.softmax(-1) @ v, width)
+    if not call.needs_lse:
+        return out, None
+    lse = scores.to(torch.promote_types(k.dtype, torch.float32)).logsumexp(-1)
+    return out, unfold(lse, width)

@@ -1,0 +1,37 @@
+"""The float64 answer that other paths are held to, in bounded memory."""
+
+from dataclasses import replace
+
+import torch
+
+from attnbench_kernels._paged.call import Call, Result
+from attnbench_kernels._paged.gather import Sight, gather
+from attnbench_kernels._paged.materialized import attend_rows
+from attnbench_kernels._paged.rows import finish, merge, row_blocks
+
+# Values of K gathered at once: 32 MiB of float64 on a CPU and 512 MiB on a GPU.
+_CPU_VALUES = 2**22
+_GPU_VALUES = 2**26
+
+
+def attend(call: Call) -> Result:
+    """Output and log-sum-exp in float64. It reads the lengths, so it cannot be captured."""
+    batch, _, q_heads, dim = call.q.shape
+    sight = Sight.of(call)
+    span = max(1, min(sight.span, int(call.lengths.max())))
+    step = max(
+        1, (_CPU_VALUES if call.q.is_cpu else _GPU_VALUES) // (batch * call.k.shape[1] * dim)
+    )
+    with_lse = replace(call, return_lse=True)
+    parts = []
+    for rows in row_blocks(call, batch * q_heads * min(step, span)):
+        outs, lses = [], []
+        for start in range(0, span, step):
+            keys = sight.keys(start, min(start + step, span))
+            k, v = gather(call, sight, keys, torch.float64)
+            out, lse = attend_rows(with_lse, rows, k, v, sight.hidden(keys, rows))
+            assert lse is not None
+            out, lse = merge(torch.stack([*outs, out]), torch.stack([*lses, lse]))
+            outs, lses = [out], [lse]
+        parts.append((outs[0], lses[0]))
+    return finish(call, sight, parts, torch.float64)

@@ -1,0 +1,145 @@
+"""Turns a caller's arguments into a `Call`, or says what is wrong with them."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from attnbench_kernels._paged.call import SCALE_BLOCK, Call
+
+MAX_DIM = 576
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_FP8 = torch.float8_e4m3fn
+
+
+def validated(given: Call, kv_layout: str) -> Call:
+    """Checks all that can be known without reading a tensor, and views the cache as HND."""
+    if kv_layout not in ("HND", "NHD"):
+        raise ValueError(f"kv_layout={kv_layout!r} is not valid; use 'HND' or 'NHD'")
+    pool = "pages, kv_heads, page" if kv_layout == "HND" else "pages, page, kv_heads"
+    q, k, v = given.q, given.k, given.v
+    _expect("q", q, q, "batch, width, q_heads, qk_dim", (None,) * 4, _FLOATS)
+    batch, _, q_heads, qk_dim = q.shape
+    _expect("k", k, q, f"{pool}, qk_dim", (None, None, None, qk_dim), (*_FLOATS, _FP8))
+    _expect("v", v, q, f"{pool}, v_dim", (*k.shape[:3], None), (k.dtype,))
+    _expect("page_table", given.page_table, q, "batch, max_pages", (batch, None), (torch.int32,))
+    _expect("lengths", given.lengths, q, "batch", (batch,), (torch.int32,))
+    if given.query_lengths is not None:
+        _expect("query_lengths", given.query_lengths, q, "batch", (batch,), (torch.int32,))
+    if given.sinks is not None:
+        _expect("sinks", given.sinks, q, "q_heads", (q_heads,), _FLOATS)
+    for name, dim in (("q", qk_dim), ("v", v.shape[3])):
+        if dim % 8 or not 0 < dim <= MAX_DIM:
+            raise ValueError(f"{name} has head dim {dim}; use a multiple of 8 up to {MAX_DIM}")
+    _check_options(given)
+    _check_scales(given, pool)
+
+    call = given if kv_layout == "HND" else _transposed(given)
+    kv_heads, page_size = call.k.shape[1:3]
+    if not kv_heads or not q_heads or q_heads % kv_heads:
+        raise ValueError(
+            f"q has {q_heads} heads, not a multiple of the {kv_heads} that k has when its shape "
+            f"{tuple(k.shape)} is read as [{pool}, qk_dim]; check kv_layout={kv_layout!r}"
+        )
+    if not page_size:
+        raise ValueError(f"k has shape {tuple(k.shape)}; a page must hold at least one key")
+    return call
+
+
+def check_tables(call: Call) -> None:
+    """Checks the lengths, and the table entries that some row reads. Waits for the device."""
+    pages, _, page_size, _ = call.k.shape
+    width = call.q.shape[1]
+    lengths = call.lengths.cpu().long()
+    _within("lengths", lengths, call.capacity, "the keys that a row of page_table addresses")
+    used = torch.full_like(lengths, width)
+    if call.query_lengths is not None:
+        used = call.query_lengths.cpu().long()
+        _within("query_lengths", used, width, "q's width")
+    starts = torch.arange(call.page_table.shape[1]) * page_size
+    read = (starts < lengths[:, None]) & (used[:, None] > 0)
+    if call.window is not None:
+        read &= starts + page_size > (lengths - used - call.window + 1)[:, None]
+    table = call.page_table.cpu()
+    _within("page_table", table, pages - 1, "the last page of k", among=read)
+
+
+def _within(name: str, values: Tensor, top: int, what: str, among: Tensor | bool = True) -> None:
+    outside = (((values < 0) | (values > top)) & among).nonzero()
+    if len(outside):
+        index = outside[0].tolist()
+        raise ValueError(
+            f"{name}{index} is {int(values[tuple(index)])}; it must lie from 0 to {top}, {what}"
+        )
+
+
+def _expect(
+    name: str,
+    tensor: object,
+    q: Tensor,
+    axes: str,
+    shape: tuple[int | None, ...],
+    dtypes: tuple[torch.dtype, ...],
+) -> None:
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"{name} is a {type(tensor).__name__}; pass a tensor of shape [{axes}]")
+    if tensor.dim() != len(shape) or any(
+        size is not None and size != found for size, found in zip(shape, tensor.shape, strict=True)
+    ):
+        wanted = ", ".join(
+            axis if size is None else f"{axis}={size}"
+            for axis, size in zip(axes.split(", "), shape, strict=True)
+        )
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be [{wanted}]")
+    if tensor.dtype not in dtypes:
+        raise ValueError(f"{name} has dtype {tensor.dtype}; use {' or '.join(map(str, dtypes))}")
+    if tensor.device != q.device:
+        raise ValueError(f"{name} is on {tensor.device} and q on {q.device}; use one device")
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _check_options(call: Call) -> None:
+    if not _is_finite(call.scale):
+        raise ValueError(f"scale={call.scale!r} is not valid; use a finite number, or None")
+    window, softcap = call.window, call.softcap
+    if window is not None and (type(window) is not int or window < 1):
+        raise ValueError(
+            f"window={window!r} is not valid; use the count of visible keys, the query's own "
+            "included, or None for all"
+        )
+    if softcap is not None and not (_is_finite(softcap) and softcap > 0):
+        raise ValueError(f"softcap={softcap!r} is not valid; use a number above 0, or None")
+
+
+def _check_scales(call: Call, pool: str) -> None:
+    blocks = any(_is_blocks(scale) for scale in (call.k_scale, call.v_scale))
+    for name, scale, values in (
+        ("k_scale", call.k_scale, call.k),
+        ("v_scale", call.v_scale, call.v),
+    ):
+        if values.dtype != _FP8:
+            if isinstance(scale, Tensor) or scale != 1:
+                raise ValueError(f"{name} is for {_FP8} storage, and the cache is {values.dtype}")
+        elif blocks:
+            shape = (*values.shape[:3], -(-values.shape[3] // SCALE_BLOCK))
+            _expect(name, scale, call.q, f"{pool}, blocks", shape, (torch.float16,))
+        elif isinstance(scale, Tensor):
+            _expect(name, scale.flatten(), call.q, "values", (1,), (torch.float32,))
+        elif not _is_finite(scale):
+            raise ValueError(f"{name}={scale!r} is not valid; use a finite number or a tensor")
+
+
+def _is_blocks(scale: Tensor | float) -> bool:
+    return isinstance(scale, Tensor) and scale.dim() == 4 and scale.dtype == torch.float16
+
+
+def _transposed(call: Call) -> Call:
+    def view(scale: Tensor | float) -> Tensor | float:
+        return scale.transpose(1, 2) if isinstance(scale, Tensor) and _is_blocks(scale) else scale
+
+    k, v = call.k.transpose(1, 2), call.v.transpose(1, 2)
+    return replace(call, k=k, v=v, k_scale=view(call.k_scale), v_scale=view(call.v_scale))
