@@ -1,0 +1,126 @@
+"""The fused append: slot look-up, scaling and rounding of K and V in one launch."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attnbench_kernels.cache import _rows
+from attnbench_kernels.cache._append import Write
+
+_BLOCK = tl.constexpr(_rows.BLOCK)
+_E4M3_MAX = tl.constexpr(_rows.E4M3_MAX)
+_AMAX_FLOOR = tl.constexpr(torch.tensor(_rows.AMAX_FLOOR, device="cpu").view(torch.int32).item())
+_TOP_EXPONENT = tl.constexpr(_rows.TOP_EXPONENT)
+
+
+@triton.jit
+def _to_e4m3(x: tl.tensor) -> tl.tensor:
+    """Rounds to nearest even and saturates. In integers, so that GPUs without fp8 can too."""
+    magnitude = tl.minimum(tl.abs(x), _E4M3_MAX)
+    bits = magnitude.to(tl.int32, bitcast=True)
+    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+    # The last bit of 2^14 is worth 2^-9, e4m3's smallest step, so the addition does the rounding.
+    subnormal = (magnitude + 16384.0).to(tl.int32, bitcast=True) & 0xF
+    code = tl.where(x != x, 0x7F, tl.where(magnitude < 0.015625, subnormal, normal))
+    return (code | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+
+
+@triton.jit
+def _store_row(
+    operands: Any,
+    source: Any,  # sequence, row, head
+    slot: Any,  # page, head, offset
+    DIM: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    STORAGE: tl.constexpr,
+) -> None:
+    new, new_strides, values, strides, scales, scale_strides = operands
+    block = tl.arange(0, BLOCKS)
+    column = block[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :]
+    new += source[0] * new_strides[0] + source[1] * new_strides[1] + source[2] * new_strides[2]
+    x = tl.load(new + column * new_strides[3], column < DIM, other=0.0).to(tl.float32)
+    if STORAGE == "fp8":
+        x = _to_e4m3(tl.div_rn(x, tl.load(scales)))
+    elif STORAGE == "fp8-b64":
+        amax = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=1)
+        amax = tl.minimum(tl.maximum(amax, _AMAX_FLOOR), 0x7F800000)
+        biased = tl.minimum(((amax + 0x1FFFFF) >> 23) - 8, 127 + _TOP_EXPONENT)
+        x = _to_e4m3(x * ((254 - biased) << 23).to(tl.float32, bitcast=True)[:, None])
+        scales += slot[0] * scale_strides[0] + slot[1] * scale_strides[1]
+        scales += slot[2] * scale_strides[2] + block * scale_strides[3]
+        tl.store(scales, (biased << 23).to(tl.float32, bitcast=True), block * _BLOCK < DIM)
+    values += slot[0] * strides[0] + slot[1] * strides[1] + slot[2] * strides[2]
+    tl.store(values + column, x, column < DIM)
+
+
+@triton.jit(do_not_specialize=["table_stride", "max_pages", "pages", "width"])
+def _append(
+    k: Any,
+    v: Any,
+    table: tl.tensor,
+    lengths: tl.tensor,
+    query_lengths: tl.tensor,
+    table_stride: int,
+    max_pages: int,
+    pages: int,
+    page_size: int,
+    width: int,
+    K_DIM: tl.constexpr,
+    V_DIM: tl.constexpr,  # 0 where there is no V
+    BLOCKS: tl.constexpr,
+    STORAGE: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1).to(tl.int64)
+    sequence, row = token // width, token % width
+    used = width if query_lengths is None else tl.load(query_lengths + sequence)
+    position = tl.load(lengths + sequence) - used + row
+    entry = position // page_size
+    listed = (row < used) & (position >= 0) & (entry < max_pages)
+    page = tl.load(table + sequence * table_stride + entry, listed, other=-1).to(tl.int64)
+    if (page >= 0) & (page < pages):
+        source, slot = (sequence, row, head), (page, head, position % page_size)
+        _store_row(k, source, slot, K_DIM, BLOCKS, STORAGE)
+        if V_DIM > 0:
+            _store_row(v, source, slot, V_DIM, BLOCKS, STORAGE)
+
+
+def launch(
+    writes: list[Write], page_table: Tensor, lengths: Tensor, query_lengths: Tensor | None
+) -> None:
+    """One program per new token and head."""
+    k, v = writes[0], writes[-1]
+    batch, width, heads, k_dim = k.new.shape
+    pages, _, page_size, _ = k.pool.values.shape
+    v_dim = v.new.shape[3] if len(writes) > 1 else 0
+    if page_table.stride(1) != 1:
+        page_table = page_table.contiguous()
+    _append[batch * width, heads](
+        _operands(k),
+        _operands(v),
+        page_table,
+        lengths.contiguous(),
+        None if query_lengths is None else query_lengths.contiguous(),
+        page_table.stride(0),
+        page_table.shape[1],
+        pages,
+        page_size,
+        width,
+        K_DIM=k_dim,
+        V_DIM=v_dim,
+        BLOCKS=1 << ((max(k_dim, v_dim) - 1) // _rows.BLOCK).bit_length(),
+        STORAGE=k.pool.storage.value,
+        num_warps=1,
+    )
+
+
+def _operands(write: Write) -> tuple[Any, ...]:
+    values, scales = write.pool.values, write.pool.scales
+    if scales is None:
+        scales = values  # never read
+    else:
+        values = values.view(torch.uint8)
+    return write.new, write.new.stride(), values, values.stride(), scales, scales.stride()

@@ -1,0 +1,174 @@
+"""Storage types and their row formats, in plain torch."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnbench_kernels import _switches
+
+BLOCK = 64  # values that share a scale in fp8-b64
+E4M3_MAX = 448.0
+AMAX_FLOOR = 1e-4  # gives a scale of 2^-22, which f16 holds as a subnormal
+TOP_EXPONENT = 15  # f16's largest power of two
+_ROW_ALIGNMENT = 16  # bytes; the attention kernels read aligned rows in place
+
+
+class Storage(enum.StrEnum):
+    """How a cache keeps its values."""
+
+    F32 = "f32"
+    F16 = "f16"
+    BF16 = "bf16"
+    FP8 = "fp8"  # e4m3 with one f32 scale per tensor
+    FP8_B64 = "fp8-b64"  # e4m3 with an f16 power of two per 64 values, kept in the row
+
+    @classmethod
+    def choose(cls, name: str | None = None, default: torch.dtype = torch.bfloat16) -> Storage:
+        """The named type, else that of ATTNBENCH_KV_CACHE_TYPE or its alias, else the dtype's."""
+        names = [member.value for member in cls]
+        if name is None:
+            name = _switches.choice("ATTNBENCH_KV_CACHE_TYPE", names)
+        if name is None:
+            name = _switches.choice("ATTNBENCH_KV_CACHE", names)
+        if name is None:
+            name = next((kind for kind, dtype in _PLAIN.items() if dtype == default), str(default))
+        if (tidy := str(name).strip().lower()) not in names:
+            raise ValueError(f"{name!r} is not a KV storage type; use one of {', '.join(names)}")
+        return cls(tidy)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of the stored values."""
+        return _PLAIN.get(self, torch.float8_e4m3fn)
+
+    def row_bytes(self, dim: int) -> int:
+        """What a row of `dim` values takes, with its scales and its padding to 16 bytes."""
+        used = dim * self.dtype.itemsize + (2 * _blocks(dim) if self is Storage.FP8_B64 else 0)
+        return -(-used // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+
+    def empty(self, shape: Sequence[int], device: torch.device | str = "cpu") -> Rows:
+        """Uninitialised rows of `shape[-1]` values. The scale of `fp8` starts at 1."""
+        *outer, dim = shape
+        memory = torch.empty(*outer, self.row_bytes(dim), dtype=torch.uint8, device=device)
+        return rows_in(memory, self, dim)
+
+    def quantize(self, x: Tensor, scale: float | Tensor | None = None) -> Rows:
+        """A copy of `x` in this type. The scale of `fp8` defaults to max|finite x| / 448."""
+        rows = self.empty(x.shape, x.device)
+        if self is Storage.FP8:
+            assert rows.scales is not None
+            rows.scales[:] = _fitted_scale(x) if scale is None else scale
+        elif scale is not None:
+            raise ValueError(f"storage {self} takes no scale; only fp8 has one per tensor")
+        rows.copy_(x)
+        return rows
+
+
+_PLAIN = {Storage.F32: torch.float32, Storage.F16: torch.float16, Storage.BF16: torch.bfloat16}
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Stored rows. `paged_attention` takes `values` as k or v, and `scales` as its scale."""
+
+    storage: Storage
+    values: Tensor  # [..., dim]
+    scales: Tensor | None  # fp8: f32 [1]. fp8-b64: f16 [..., ceil(dim / 64)]. Otherwise None
+
+    @property
+    def nbytes(self) -> int:
+        """What these rows take, padding included."""
+        return self.values.shape[:-1].numel() * self.storage.row_bytes(self.values.shape[-1])
+
+    def __getitem__(self, index: Any) -> Rows:
+        """Selects on the leading dims, as a tensor would: slices are views, tensors gather."""
+        values = self.values.view(torch.uint8)[index].view(self.values.dtype)
+        if self.storage is Storage.FP8_B64:
+            assert self.scales is not None
+            return Rows(self.storage, values, self.scales[index])
+        return Rows(self.storage, values, self.scales)
+
+    def __setitem__(self, index: Any, x: Tensor) -> None:
+        """Quantises `x` into the rows that `index` selects on the leading dims."""
+        values, scales = self._encode(x)
+        # As bytes, since not every torch version can index into fp8.
+        self.values.view(torch.uint8)[index] = values.contiguous().view(torch.uint8)
+        if scales is not None:
+            assert self.scales is not None
+            self.scales[index] = scales
+
+    def copy_(self, x: Tensor) -> None:
+        """Quantises `x` into all of these rows."""
+        self[...] = x
+
+    def prefix(self, dim: int) -> Rows:
+        """A view of each row's first `dim` values: V within MLA's latent row."""
+        scales = self.scales
+        if self.storage is Storage.FP8_B64:
+            assert scales is not None
+            scales = scales[..., : _blocks(dim)]
+        return Rows(self.storage, self.values[..., :dim], scales)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The values that these rows stand for."""
+        if self.scales is None:
+            return self.values.to(dtype)
+        scales = self.scales.float()
+        if self.storage is Storage.FP8_B64:
+            scales = _per_value(scales, self.values.shape[-1])
+        return (self.values.to(torch.promote_types(dtype, torch.float32)) * scales).to(dtype)
+
+    def _encode(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The stored values of `x`, and its block scales if this type has any."""
+        if self.scales is None:
+            return x.to(self.values.dtype), None
+        x = x.float()
+        if self.storage is Storage.FP8:
+            return _to_e4m3(x / self.scales), None
+        scales = _block_scales(x)
+        return _to_e4m3(x / _per_value(scales, x.shape[-1])), scales.half()
+
+
+def rows_in(memory: Tensor, storage: Storage, dim: int) -> Rows:
+    """Rows laid over uint8 `memory` of shape [..., storage.row_bytes(dim)]."""
+    values = memory[..., : dim * storage.dtype.itemsize].view(storage.dtype)
+    if storage is Storage.FP8:
+        return Rows(storage, values, torch.ones(1, dtype=torch.float32, device=memory.device))
+    if storage is Storage.FP8_B64:
+        start = -(-dim // 2)
+        return Rows(storage, values, memory.view(torch.float16)[..., start : start + _blocks(dim)])
+    return Rows(storage, values, None)
+
+
+def _blocks(dim: int) -> int:
+    return -(-dim // BLOCK)
+
+
+def _per_value(scales: Tensor, dim: int) -> Tensor:
+    return scales.repeat_interleave(BLOCK, dim=-1)[..., :dim]
+
+
+def _to_e4m3(x: Tensor) -> Tensor:
+    # Some torch versions turn values beyond 448 into NaN instead of saturating.
+    return x.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
+
+
+def _fitted_scale(x: Tensor) -> Tensor | float:
+    if not x.numel():
+        return 1.0
+    return x.abs().nan_to_num_(0, 0).amax().float().clamp_min(AMAX_FLOOR) / E4M3_MAX
+
+
+def _block_scales(x: Tensor) -> Tensor:
+    """2^ceil(log2(amax / 448)) per block, on the bits so that no logarithm rounds."""
+    magnitudes = torch.nn.functional.pad(x.abs(), (0, -x.shape[-1] % BLOCK))
+    bits = magnitudes.unflatten(-1, (-1, BLOCK)).amax(-1).clamp_min(AMAX_FLOOR).view(torch.int32)
+    # 448 is 1.75 × 2^8, and the sum carries into the exponent just where the mantissa exceeds 1.75.
+    biased = ((bits & 0x7FFFFFFF).clamp_max(0x7F800000) + 0x1FFFFF >> 23) - 8
+    return (biased.clamp_max(127 + TOP_EXPONENT) << 23).view(torch.float32)
