@@ -3,9 +3,6 @@
 from attnbench_suites._models.geometry import Indexer, Layer, Model
 from attnbench_suites._models.presets import PRESETS
 from attnbench_suites._models.shape import Shape, parse_shape
+from attnbench_suites._models.source import load, shapes
 
-__all__ = ["PRESETS", "Indexer", "Layer", "Model", "Shape", "load", "parse_shape"]
-
-
-def load(name: str) -> Model:
-    return PRESETS[name]
+__all__ = ["PRESETS", "Indexer", "Layer", "Model", "Shape", "load", "parse_shape", "shapes"]

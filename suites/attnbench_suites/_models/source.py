@@ -1,0 +1,103 @@
+"""Finds what `--model` names: a preset, a config.json, a checkpoint folder or a Hub id."""
+
+import difflib
+import json
+import os
+import re
+from pathlib import Path
+
+from attnbench import InputError
+from attnbench_suites._models.config import read_config
+from attnbench_suites._models.geometry import Model
+from attnbench_suites._models.presets import PRESETS
+from attnbench_suites._models.shape import Shape, is_shape, parse_shape
+
+LARGEST_CONFIG = 16 * 2**20  # bytes; a quantised model's list of modules can run to megabytes
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def load(source: str | os.PathLike[str]) -> Model:
+    """The geometry that the text names. A preset's name wins over a folder's."""
+    text = os.fspath(source).strip()
+    if preset := PRESETS.get(text.lower()):
+        return preset
+    local = os.path.expanduser(text)
+    if os.path.isdir(local):
+        path = Path(local, "config.json")
+        name = _name_of(path)
+    elif os.path.exists(local):
+        path = Path(local)
+        name = _name_of(path)
+    elif _HUB_ID.fullmatch(text) and not text.lower().endswith(".json"):
+        path, name = _download(text), text
+    else:
+        close = difflib.get_close_matches(text.lower(), PRESETS, n=1)
+        hint = f"did you mean {close[0]}?" if close else f"the presets are {', '.join(PRESETS)}"
+        raise InputError(
+            f"model {text!r} is not a preset, a file, a folder or a Hub id (OWNER/NAME); {hint}"
+        )
+    try:
+        return read_config(name, _parse(path))
+    except ValueError as error:
+        raise InputError(f"model {text}: {error}") from None
+
+
+def shapes(source: str) -> tuple[Shape, ...]:
+    """The distinct layer shapes of a model, or the one shape that a label spells out."""
+    if not is_shape(source):
+        return load(source).shapes
+    try:
+        return (parse_shape(source),)
+    except ValueError as error:
+        raise InputError(f"shape {source}: {error}") from None
+
+
+def _name_of(config: Path) -> str:
+    """A name that gives away no path: the file's, or its folder's where that says more."""
+    config = Path(os.path.abspath(config))
+    if config.stem.lower() != "config":
+        return config.stem
+    folder = config.parent
+    if folder.parent.name == "snapshots":  # the Hub's cache: models--OWNER--NAME/snapshots/HASH
+        return folder.parents[1].name.removeprefix("models--").replace("--", "/")
+    return folder.name
+
+
+def _parse(path: Path) -> object:
+    try:
+        with path.open("rb") as file:
+            data = file.read(LARGEST_CONFIG + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read {path.name}: {error.strerror}") from None
+    if len(data) > LARGEST_CONFIG:
+        raise ValueError(f"it is over {LARGEST_CONFIG >> 20} MiB; give the model's config.json")
+    if data.startswith(b"version https://git-lfs"):
+        raise ValueError("it is a Git LFS pointer; run `git lfs pull` first")
+    # Only names and numbers are read, so a stray byte in a free-text field does no harm.
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"it is not JSON ({error.msg} at line {error.lineno}, column {error.colno}); "
+            "give the model's config.json"
+        ) from None
+    except RecursionError:
+        raise ValueError("it nests too deeply to be a model's config") from None
+
+
+def _download(repository: str) -> Path:
+    """Fetches the config alone, through the Hub's cache, token and offline settings."""
+    import huggingface_hub
+    from huggingface_hub.errors import GatedRepoError
+
+    try:
+        return Path(huggingface_hub.hf_hub_download(repository, "config.json"))
+    except GatedRepoError:
+        cause = "it is gated on the Hub; accept its terms and run `hf auth login`"
+    except Exception as error:  # the types differ with the client's version and its transport
+        cause = (
+            "there is no such file or folder, and the Hub gave no config.json for it "
+            f"({type(error).__name__}); check the name, or give a local copy"
+        )
+    raise InputError(f"model {repository}: {cause}")
