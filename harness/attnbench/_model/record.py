@@ -1,0 +1,54 @@
+"""A record in memory: its runs, and the conditions in which they were measured."""
+
+from dataclasses import dataclass, field
+
+from attnbench._model.caution import Caution
+from attnbench._model.cell import Value
+from attnbench._model.outcome import ArmRun
+from attnbench._model.plan import Plan
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class DeviceFacts:
+    """A device that measured some cells, under the name that their rows give it."""
+
+    name: str
+    details: dict[str, Value] = field(default_factory=dict)  # driver, memory, cores, clocks
+    read_rate: float | None = None  # GB/s, measured
+
+
+@dataclass(frozen=True)
+class Table:
+    """Figures that are not runs, such as a profile's. They are shown as they stand."""
+
+    title: str
+    columns: tuple[str, ...]
+    rows: tuple[tuple[Value, ...], ...]
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Meta:
+    plan: Plan
+    question: str = ""
+    command: str = ""
+    created: str = ""  # ISO 8601, UTC
+    seconds: float = 0.0  # spent in jobs
+    complete: bool = True
+    interleaved: bool = True
+    devices: tuple[DeviceFacts, ...] = ()
+    versions: dict[str, str] = field(default_factory=dict)
+    commit: str | None = None  # with "+changes" where tracked files differed from it
+    sources: str = ""  # one digest of all of `imported`
+    imported: dict[str, str] = field(default_factory=dict)  # measured package or file: its digest
+    switches: dict[str, str] = field(default_factory=dict)
+    warnings: tuple[Caution, ...] = ()
+    tables: tuple[Table, ...] = ()
+
+
+@dataclass(frozen=True)
+class Record:
+    meta: Meta
+    runs: tuple[ArmRun, ...]  # in the order measured

@@ -1,0 +1,139 @@
+"""Write a record's files."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from attnbench._judge.cautions import from_runs
+from attnbench._judge.summary import summarize
+from attnbench._model.cell import Cell
+from attnbench._model.errors import InputError
+from attnbench._model.outcome import ArmRun, Outcome
+from attnbench._model.record import FORMAT, Record
+from attnbench._model.row import Row
+from attnbench._record.codec import encode
+from attnbench._record.spreadsheet import to_csv
+from attnbench._show.markdown import record_page
+
+RUN_COLUMNS = (
+    *("run", "arm", "metric", "value", "mean", "paired", "drift", "laps", "baseline", "status"),
+    *("reason", "identity", "path", "timer", "cache", "device", "bytes", "flops", "disturbed"),
+    *("ids_digest", "ids"),
+)
+SUMMARY_COLUMNS = (
+    *("arm", "metric", "unit", "runs", "median", "min", "max", "baseline", "speedup"),
+    *("speedup_low", "speedup_high", "verdict", "identity", "path", "status", "reason"),
+    "runs_needed",
+)
+
+
+def claim(folder: Path) -> None:
+    """Make the folder for a new record, refusing one that holds anything."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        taken = any(folder.iterdir())
+    except OSError as error:
+        raise InputError(
+            f"cannot write to {folder}: {error.strerror}. Choose another --out"
+        ) from None
+    if taken:
+        raise InputError(
+            f"{folder} is not empty, and a record is never overwritten. "
+            "Choose another --out, or finish an unfinished record with --resume"
+        )
+
+
+def write_record(folder: Path, record: Record) -> tuple[Record, list[Row]]:
+    """Judge a record and write it. Gives it back with the warnings that judging added."""
+    rows = summarize(record)
+    warnings = dict.fromkeys((*record.meta.warnings, *from_runs(record, rows)))
+    record = replace(record, meta=replace(record.meta, warnings=tuple(warnings)))
+    axes = axes_of([*record.meta.plan.cells, *(run.cell for run in record.runs)])
+    columns = [f"axis.{name}" for name in axes]
+    runs = ([*_on(axes, run.cell), *rest] for run in record.runs for rest in _run_rows(run))
+    summary = ([record.meta.plan.suite, *_on(axes, r.cell), *summary_fields(r)] for r in rows)
+    replace_file(folder / "runs.csv", to_csv([*columns, *RUN_COLUMNS], runs))
+    replace_file(folder / "summary.csv", to_csv(["suite", *columns, *SUMMARY_COLUMNS], summary))
+    replace_file(folder / "record.md", record_page(record, rows))
+    # Last, since a folder without it is plainly not yet a record.
+    text = json.dumps(meta_document(record), indent=1, ensure_ascii=False)
+    replace_file(folder / "meta.json", text + "\n")
+    return record, rows
+
+
+def write_samples(folder: Path, outcomes: Sequence[Outcome]) -> None:
+    axes = axes_of(outcome.cell for outcome in outcomes)
+    columns = [*(f"axis.{name}" for name in axes), "run", "arm", "lap", "position", "metric"]
+    rows = (
+        [*_on(axes, o.cell), o.run, s.arm, s.lap, s.position, s.metric, float(f"{s.value:.6g}")]
+        for o in outcomes
+        for s in o.samples
+    )
+    replace_file(folder / "samples.csv", to_csv([*columns, "value"], rows))
+
+
+def meta_document(record: Record) -> dict[str, object]:
+    meta = record.meta
+    metrics = {reading.metric.name: reading.metric for r in record.runs for reading in r.readings}
+    return {
+        "format": FORMAT,
+        "suite": meta.plan.suite,
+        "seed": meta.plan.seed,
+        "margin": meta.plan.margin,
+        **encode(meta),
+        "warnings": [{**encode(caution), "remedy": caution.remedy} for caution in meta.warnings],
+        "metrics": {name: {"unit": m.unit, "better": m.better} for name, m in metrics.items()},
+    }
+
+
+def summary_fields(row: Row) -> list[object]:
+    """A row's values, in the order of SUMMARY_COLUMNS."""
+    metric, speedup = row.metric, row.speedup
+    ratios = (speedup.estimate, speedup.low, speedup.high) if speedup else (None, None, None)
+    return [
+        *(row.arm, metric and metric.name, metric and metric.unit, row.runs),
+        *map(_rounded, (row.median, row.min, row.max)),
+        row.baseline,
+        *map(_rounded, ratios),
+        *(speedup and speedup.verdict, row.identity, row.path, row.status, row.reason),
+        speedup and speedup.runs_needed,
+    ]
+
+
+def axes_of(cells: Iterable[Cell]) -> list[str]:
+    return list(dict.fromkeys(name for cell in cells for name, _ in cell.items))
+
+
+def replace_file(path: Path, text: str) -> None:
+    """Write all of a file or none of it."""
+    draft = path.with_name(f".{path.name}.part")
+    try:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _on(axes: Sequence[str], cell: Cell) -> list[object]:
+    values = cell.values
+    return [values.get(name) for name in axes]
+
+
+def _rounded(value: float | None) -> float | None:
+    return value if value is None or value % 1 == 0 else float(f"{value:.6g}")
+
+
+def _run_rows(run: ArmRun) -> Iterator[list[object]]:
+    """A row per reading. What belongs to the whole arm stands on its first row alone."""
+    whole = [
+        *(run.laps, run.baseline, run.status, run.reason, run.identity, run.path, run.timer),
+        *(run.cache, run.device, run.bytes, run.flops, int(run.disturbed), run.ids_digest),
+        " ".join(map(str, run.ids or ())),
+    ]
+    if not run.readings:
+        yield [run.run, run.arm, *[None] * 5, *whole]
+    for index, r in enumerate(run.readings):
+        shared = whole if index == 0 else [None, None, run.status, *[None] * (len(whole) - 3)]
+        yield [run.run, run.arm, r.metric.name, r.value, r.mean, r.paired, r.drift, *shared]

@@ -1,0 +1,147 @@
+"""The one loop: open a job's arms, sample them in laps, and gather their evidence."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from attnbench._arms.protocol import ArmFailure, Evidence, Lineup, Recipe, Session, Stage
+from attnbench._model.errors import unknown
+from attnbench._model.metric import Metric
+from attnbench._model.outcome import WHOLE_CELL, Status
+from attnbench._model.plan import Job, Plan
+
+_T = TypeVar("_T")
+
+# A run takes its arms' fewest laps, then more while they fit this. Runs buy more than laps do.
+_LAP_SECONDS = 0.4
+
+
+@dataclass
+class Trace:
+    """All that one arm gave in one job."""
+
+    recipe: Recipe
+    baseline: str
+    session: Session = field(default_factory=Session)
+    timer: str = ""
+    cache: str = ""
+    samples: dict[Metric, list[float]] = field(default_factory=lambda: defaultdict(list))
+    positions: list[int] = field(default_factory=list)
+    evidence: Evidence = field(default_factory=Evidence)
+
+
+class _Restart(Exception):
+    """An arm took its cell mates down with it; the job starts again without it."""
+
+
+class Loop:
+    """One job in progress."""
+
+    def __init__(
+        self, stage: Stage, plan: Plan, job: Job, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.stage, self.plan, self.job, self.clock = stage, plan, job, clock
+        self.lineup = Lineup(())
+        self.traces: dict[str, Trace] = {}
+        self.failures: dict[str, ArmFailure] = {}
+
+    def run(self, conclude: Callable[["Loop"], _T]) -> _T:
+        """Measure, then call `conclude` while the arms can still be asked for their outputs."""
+        while True:
+            try:
+                self._measure()
+                return conclude(self)
+            except _Restart:
+                continue
+
+    @contextmanager
+    def blaming(self, arm: str) -> Iterator[None]:
+        try:
+            yield
+        except ArmFailure as failure:
+            self.failures[arm] = failure
+            if failure.fatal and arm != WHOLE_CELL:
+                raise _Restart from None
+
+    def alive(self, traces: Sequence[Trace]) -> list[Trace]:
+        return [trace for trace in traces if trace.recipe.name not in self.failures]
+
+    def _measure(self) -> None:
+        self.traces = {}
+        with self.blaming(WHOLE_CELL):
+            self.lineup = self.stage.lineup(self.job)
+            recipes = {recipe.name: recipe for recipe in self.lineup.recipes}
+            self.traces = {
+                name: Trace(recipes[name], baseline)
+                for name, baseline in _baselines(self.lineup, self.plan).items()
+                if name not in self.job.skip
+            }
+        order = rotated(self.alive(list(self.traces.values())), self.job.run - 1)
+        for group in [[trace] for trace in order] if self.lineup.exclusive else [order]:
+            with ExitStack() as opened:
+                self._open(group, opened)
+                self._sample(group)
+                for trace in self.alive(group):
+                    with self.blaming(trace.recipe.name):
+                        trace.evidence = trace.session.evidence()
+
+    def _open(self, group: Sequence[Trace], opened: ExitStack) -> None:
+        for trace in group:
+            with self.blaming(trace.recipe.name):
+                trace.session = trace.recipe.open()
+                opened.callback(trace.session.close)
+        offers = [trace.session.offer.timers for trace in self.alive(group)]
+        for trace in self.alive(group):
+            timers = trace.session.offer.timers
+            trace.timer = next((t for t in timers if all(t in o for o in offers)), timers[0])
+            with self.blaming(trace.recipe.name):
+                trace.cache = trace.session.prepare(trace.timer)
+
+    def _sample(self, group: Sequence[Trace]) -> None:
+        ranges = [trace.session.offer.laps for trace in self.alive(group)]
+        most = min((high for _, high in ranges), default=0)
+        fewest = max((low for low, _ in ranges), default=0)
+        end = self.clock() + _LAP_SECONDS
+        for lap in range(most):
+            if lap >= fewest and self.clock() > end:
+                break
+            for position, trace in enumerate(rotated(self.alive(group), lap)):
+                with self.blaming(trace.recipe.name):
+                    for metric, value in _checked(trace.session.sample()).items():
+                        trace.samples[metric].append(value)
+                    trace.positions.append(position)
+
+
+def rotated(items: Sequence[_T], turns: int) -> list[_T]:
+    start = turns % len(items) if items else 0
+    return [*items[start:], *items[:start]]
+
+
+def _baselines(lineup: Lineup, plan: Plan) -> dict[str, str]:
+    """The arms that the plan selects, each with its baseline. Baselines come first."""
+    twins = set(lineup.twins.values())
+    offered = [recipe.name for recipe in lineup.recipes if recipe.name not in twins]
+    chosen = list(dict.fromkeys(filter(None, (plan.baseline, *(plan.arms or offered)))))
+    for name in chosen:
+        if name not in offered:
+            raise unknown("arm", name, offered)
+    baselines = {}
+    for name in chosen:
+        if twin := lineup.twins.get(name):
+            baselines |= {twin: "", name: twin}
+        else:
+            baselines[name] = "" if name == chosen[0] else chosen[0]
+    return baselines
+
+
+def _checked(sample: Mapping[Metric, float]) -> Mapping[Metric, float]:
+    if not sample:
+        raise ArmFailure(Status.FAILED, "it gave no measurement")
+    for index, (metric, value) in enumerate(sample.items()):
+        if not math.isfinite(value) or (index == 0 and metric.better and value <= 0):
+            raise ArmFailure(Status.FAILED, f"its {metric.name} is {value:g}")
+    return sample

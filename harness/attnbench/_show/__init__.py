@@ -1,0 +1,1 @@
+"""A record in words and tables, for the terminal and for markdown."""

@@ -1,0 +1,137 @@
+"""Figures, findings and conditions in words."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from attnbench._judge.summary import grouped
+from attnbench._model.cell import show
+from attnbench._model.outcome import WHOLE_CELL, Status
+from attnbench._model.record import Record
+from attnbench._model.row import Row, Speedup, Verdict
+
+_MOST_ARMS_NAMED = 6
+
+
+def number(value: float) -> str:
+    """Three significant digits or more, and no exponent for everyday sizes."""
+    if value == 0 or not 1e-3 <= abs(value) < 1e12:
+        return f"{value:.3g}"
+    decimals = 0 if value % 1 == 0 else max(0, 2 - math.floor(math.log10(abs(value))))
+    return f"{value:,.{decimals}f}"
+
+
+def spread(row: Row) -> str:
+    """`median (min to max)`."""
+    if row.median is None or row.min is None or row.max is None:
+        return ""
+    if row.min == row.max:
+        return number(row.median)
+    return f"{number(row.median)} ({number(row.min)} to {number(row.max)})"
+
+
+def ratio(value: float) -> str:
+    return f"{value:.3f}" if 0.9 < value < 1.1 else f"{value:.2f}" if value < 100 else number(value)
+
+
+def interval(speedup: Speedup | None) -> str:
+    if speedup is None:
+        return ""
+    return f"{ratio(speedup.estimate)}× [{ratio(speedup.low)}, {ratio(speedup.high)}]"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def finding(rows: Sequence[Row]) -> str:
+    """What the record found, a sentence to each arm."""
+    main = [row for row in rows if row.main]
+    sentences = [
+        sentence
+        for (arm, baseline), own in grouped(main, lambda row: (row.arm, row.baseline)).items()
+        if (sentence := _arm_finding(arm, baseline, own))
+    ]
+    if not sentences:
+        return "Nothing was compared." if main else "Nothing was measured."
+    rest = len(sentences) - _MOST_ARMS_NAMED
+    more = [f"The table has {plural(rest, 'more arm')}."] * (rest > 0)
+    return " ".join(sentences[:_MOST_ARMS_NAMED] + more)
+
+
+def _arm_finding(arm: str, baseline: str, rows: Sequence[Row]) -> str:
+    def where(count: int) -> str:
+        if count == len(rows):
+            return f" in all {count} cells" if count > 1 else ""
+        return f" in {count} of {len(rows)} cells"
+
+    parts = []
+    faults = Counter(fault for row in rows if (fault := _fault(row)))
+    parts += [fault + where(count) for fault, count in faults.items()]
+    judged = grouped((row.speedup for row in rows if row.speedup), lambda speedup: speedup.verdict)
+    for verdict in filter(judged.__contains__, Verdict):
+        estimates = [speedup.estimate for speedup in judged[verdict]]
+        if verdict is Verdict.SLOWER:
+            estimates = [1 / estimate for estimate in estimates]
+        size = " to ".join(dict.fromkeys(f"{ratio(f(estimates))}×" for f in (min, max)))
+        phrase = {
+            Verdict.FASTER: f"is {size} faster than {baseline}",
+            Verdict.SLOWER: f"is {size} slower than {baseline}",
+            Verdict.SAME: f"is as fast as {baseline}",
+            Verdict.INCONCLUSIVE: f"is undecided against {baseline}",
+        }[verdict]
+        parts.append(phrase + where(len(estimates)))
+    return f"{'The suite' if arm == WHOLE_CELL else arm} {'; '.join(parts)}." if parts else ""
+
+
+def _fault(row: Row) -> str:
+    if row.identity.bad:
+        return "gives a wrong output" if row.identity == "wrong" else "gives a different output"
+    return {
+        Status.OK: "",
+        Status.UNSUPPORTED: "is unsupported",
+        Status.OOM: "runs out of memory",
+        Status.FAILED: "failed",
+    }[row.status]
+
+
+def notes(rows: Sequence[Row]) -> list[str]:
+    """Why arms failed, differed or stayed undecided; one line for all the cells that share it."""
+
+    def note(row: Row) -> str:
+        if row.reason:
+            state = row.identity if row.status is Status.OK or row.identity.bad else row.status
+            return f"{state}: {row.reason}"
+        needed = row.speedup and row.speedup.runs_needed
+        return f"inconclusive: about {needed} runs would decide it" if needed else ""
+
+    lines = []
+    noted = grouped((row for row in rows if row.main and note(row)), lambda r: (r.arm, note(r)))
+    for (arm, text), own in noted.items():
+        where = f" at {own[0].cell}" if own[0].cell.items else ""
+        more = f" and {plural(len(own) - 1, 'more cell')}" * (len(own) > 1)
+        lines.append(f"{'every arm' if arm == WHOLE_CELL else arm}{where}{more}, {text}")
+    return lines
+
+
+def conditions(record: Record) -> list[tuple[str, str]]:
+    """The conditions of a measurement, as labelled lines."""
+    meta, plan = record.meta, record.meta.plan
+    lines = []
+    for device in meta.devices:
+        details = [f"{name} {value}" for name, value in device.details.items()]
+        details += [f"reads {number(device.read_rate)} GB/s"] if device.read_rate else []
+        lines.append(("Device", device.name + f" ({', '.join(details)})" * bool(details)))
+    timers = (run.timer + f" ({run.cache})" * bool(run.cache) for run in record.runs if run.timer)
+    runs = f"{plan.runs} runs" if plan.runs else "runs until decided"
+    order = "interleaved" if meta.interleaved else "not interleaved"
+    lines += [
+        ("Timer", ", ".join(dict.fromkeys(timers))),
+        ("Method", f"{order}, {runs}, margin {plan.margin * 100:g}%, seed {show(plan.seed)}"),
+        ("Versions", ", ".join(f"{name} {version}" for name, version in meta.versions.items())),
+        ("Switches", ", ".join(f"{name}={value}" for name, value in meta.switches.items())),
+        ("Commit", meta.commit or ""),
+        ("Sources", meta.sources),
+        ("Date", meta.created),
+    ]
+    return [(label, text) for label, text in lines if text]
