@@ -48,8 +48,10 @@ def check_lengths(lengths: torch.Tensor | int | None, k: torch.Tensor) -> None:
             )
         # Reading a GPU tensor would stall the stream, so there the values are the caller's to keep.
         values = lengths.tolist() if lengths.is_cpu else []
+    elif lengths is None or isinstance(lengths, int):
+        values = [lengths or 0]
     else:
-        values = [] if lengths is None else [lengths]
+        raise ValueError(f"lengths is a {type(lengths).__name__}; pass an int or an int32 tensor")
     for length in values:
         if not 0 <= length <= slots:
             raise ValueError(f"a length of {length} is outside the 0 to {slots} keys that k holds")

@@ -7,7 +7,7 @@ import torch
 from .. import _switches
 from .._counters import taken
 from . import _arguments, _cudnn, _operands, _ops
-from ._key import Plan, PlanKey, RefusedError
+from ._key import Plan, PlanKey, RefusedError, shape_class
 from ._store import PlanStats, Store, nearest_changes
 from ._traced import TracedPlan
 
@@ -163,13 +163,13 @@ class PlanCache:
 
     def _build(self, key: PlanKey) -> Plan:
         # A refusal takes cuDNN milliseconds and holds at any key count, so it is asked for once.
-        shape_class = key._replace(keys=0, padding=0, k_strides=(), v_strides=())
-        if shape_class not in self._refusals:
+        shapes = shape_class(key)
+        if shapes not in self._refusals:
             try:
                 return _cudnn.CudnnPlan(key) if key.device.type == "cuda" else TracedPlan(key)
             except RefusedError as reason:
-                self._refusals[shape_class] = str(reason)
-        raise RefusedError(self._refusals[shape_class])
+                self._refusals[shapes] = str(reason)
+        raise RefusedError(self._refusals[shapes])
 
 
 def _setting(name: str, given: int | None, variable: str, default: int, minimum: int = 0) -> int:

@@ -31,6 +31,11 @@ class PlanKey(NamedTuple):
         return {name: (then, now) for name, then, now in fields if then != now}
 
 
+def shape_class(key: PlanKey) -> PlanKey:
+    """The key without the fields that move as a cache grows."""
+    return key._replace(keys=0, padding=0, k_strides=(), v_strides=())
+
+
 class Plan(Protocol):
     workspace_bytes: int
 

@@ -62,6 +62,7 @@ def attend_masked(
     softcap: float | None,
     *,
     blind_rows: bool,  # whether a row may see no key; such a row gives zeros
+    bias: torch.Tensor | None = None,  # added to the capped scores
 ) -> torch.Tensor:
     batch, width, q_heads, _ = q.shape
     kv_heads, keys = k.shape[1:3]
@@ -70,6 +71,8 @@ def attend_masked(
     scores = (folded @ k.mT).view(batch, q_heads, width, keys)
     scores = scores.to(torch.promote_types(q.dtype, torch.float32))
     scores = scores * scale if softcap is None else (scores * (scale / softcap)).tanh() * softcap
+    if bias is not None:
+        scores = scores + bias
     scores = scores.masked_fill(hidden, torch.finfo(scores.dtype).min)
     if sinks is not None:
         scores = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(batch, -1, width, 1)], dim=-1)

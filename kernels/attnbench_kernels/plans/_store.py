@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ._key import Plan, PlanKey
+from ._key import Plan, PlanKey, shape_class
 
 _REMEMBERED_MISSES = 64  # several rounds of every shape class that a model has
 _BUILD_RANGE = "plan build"  # `attnbench profile` counts the ranges of this name
@@ -78,7 +78,7 @@ class Store:
         )
 
     def _limit_message(self, key: PlanKey) -> str:
-        changed = ", ".join(nearest_changes(key, list(self.misses))) or "nothing: it was evicted"
+        changed = ", ".join(nearest_changes(key, list(self.misses))) or "nothing, as its plan had been evicted"
         return (
             f"more than {2 * self._capacity} plan builds, twice the cache's capacity (the last "
             f"miss changed {changed}); raise ATTNBENCH_PLAN_BUCKET if the key count keeps "
@@ -87,8 +87,10 @@ class Store:
 
 
 def nearest_changes(key: PlanKey, earlier: list[PlanKey]) -> dict[str, tuple[object, object]]:
-    """Changes from the latest of the most similar keys, since shape classes miss in turn."""
-    return min((key.changes(other) for other in reversed(earlier)), key=len, default={})
+    """Changes from the latest key of the most similar shape class, since classes miss in turn."""
+    wanted = shape_class(key)
+    nearest = min(reversed(earlier), key=lambda k: len(wanted.changes(shape_class(k))), default=key)
+    return key.changes(nearest)
 
 
 def _build_range() -> AbstractContextManager[object]:
