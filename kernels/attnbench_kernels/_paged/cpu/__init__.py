@@ -1,0 +1,5 @@
+"""Paged attention on the CPU: vector code built with llvmlite and run on torch's threads."""
+
+from attnbench_kernels._paged.cpu.launch import attend
+
+__all__ = ["attend"]

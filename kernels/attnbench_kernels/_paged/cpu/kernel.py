@@ -1,0 +1,209 @@
+"""The kernel's outer loops: threads draw tasks, and a task walks its keys tile by tile.
+
+A task is up to TASK_ROWS query rows of one sequence and KV head, against one split of their keys.
+Tiles start at multiples of TILE and a hidden key has the weight 0, so within a split a row's bits
+depend on neither the layout, the page size nor the rows beside it.
+"""
+
+import math
+from typing import Any
+
+import torch
+
+from attnbench_kernels._paged.call import SCALE_BLOCK
+from attnbench_kernels._paged.cpu import arithmetic
+from attnbench_kernels._paged.cpu.arguments import (
+    SCALE_BLOCKS,
+    SCRATCH_BYTES,
+    TASK_ROWS,
+    TILE,
+    Fields,
+    Variant,
+)
+from attnbench_kernels._paged.cpu.code import (
+    ADDRESS,
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    Array,
+    Code,
+    Value,
+    Variable,
+)
+from attnbench_kernels._paged.cpu.tile import Keys, RowState, Tile, padded
+from attnbench_kernels._paged.validate import MAX_DIM
+
+NAME = "attend"
+_LOWEST = torch.finfo(torch.float32).min  # the top score before any key; -inf would give NaN
+
+
+def source(variant: Variant) -> str:
+    """LLVM's text of the function that every thread runs on the same `Arguments`."""
+    code = Code(NAME)
+    args = Fields(code)
+    scratch = _Scratch(Array(args.scratch, I8) + args.count("next_thread") * SCRATCH_BYTES)
+    ticket = Variable(args.count("next_task"))
+    for _ in code.repeat(lambda: ticket.get() < args.tasks):
+        _Task(code, variant, args, scratch, ticket.get()).run()
+        ticket.set(args.count("next_task"))
+    return code.finish()
+
+
+class _Scratch:
+    """One thread's working memory."""
+
+    def __init__(self, memory: Array) -> None:
+        self._memory, self._used = memory, 0
+        self.state = RowState(
+            *(self._take(F32, TASK_ROWS * size) for size in (MAX_DIM, MAX_DIM, TILE)),
+            *(self._take(element, TASK_ROWS) for element in (I32, I32, F32, F32, F32)),
+        )
+        # [this tile or the next][K, V, K's scales, V's scales][key]
+        self.addresses = self._take(ADDRESS, 2 * 4 * TILE)
+        self.scales = [self._take(F32, TILE * SCALE_BLOCKS) for _ in "kv"]
+        assert self._used <= SCRATCH_BYTES
+
+    def _take(self, element: Any, count: int) -> Array:
+        array = Array((self._memory + self._used).address, element)
+        self._used += count * (8 if element == ADDRESS else 4)
+        return array
+
+
+class _Task:
+    def __init__(
+        self, code: Code, variant: Variant, args: Fields, scratch: _Scratch, ticket: Value
+    ) -> None:
+        self.code, self.variant, self.args, self.scratch = code, variant, args, scratch
+        self.head, ticket = ticket % args.kv_heads, ticket // args.kv_heads
+        block, ticket = ticket % args.row_blocks, ticket // args.row_blocks
+        self.split, self.sequence = ticket % args.splits, ticket // args.splits
+        self.first_row = block * TASK_ROWS  # rows are counted as [width][group]
+        self.rows = (args.width * args.group - self.first_row).min(TASK_ROWS)
+        self.pools = [args.k, args.v, args.k_scales, args.v_scales][: 2 + 2 * variant.block_scaled]
+
+    def run(self) -> None:
+        args = self.args
+        low, high = self._load_rows()
+        with self.code.when(high > args.max_pages * args.page_size):
+            args.count("faults")
+        high = high.min(args.max_pages * args.page_size)
+        origin = low & -TILE
+        share = ((high - origin) // args.splits + TILE) & -TILE
+        origin += self.split * share
+        low, high = low.max(origin), high.min(origin + share)
+        with self.code.when(low < high):
+            self._walk(origin, low, high)
+        self._store_rows()
+
+    def _load_rows(self) -> tuple[Value, Value]:
+        """Sets up each row, and returns the range of keys that some row sees."""
+        code, args, state, lanes = self.code, self.args, self.scratch.state, self.variant.lanes
+        length = Array(args.lengths, I32)[self.sequence].cast("sext", I64)
+        used = Variable(args.width)
+        with code.when(_given(args.query_lengths)):
+            used.set(Array(args.query_lengths, I32)[self.sequence].cast("sext", I64))
+        low, high = Variable(length), Variable(length.like(0))
+        for row in code.range(0, (self.rows + (self.variant.rows - 1)) & -self.variant.rows):
+            token, q_head, index = self._place(row.min(self.rows - 1))  # padding repeats a row
+            stop = (length - used.get() + token + 1).where(token < used.get(), 0)
+            start = (stop - args.window).max(0)
+            state.start[row], state.stop[row] = start.cast("trunc", I32), stop.cast("trunc", I32)
+            low.set(start.min(low.get()).where(stop > 0, low.get()))
+            high.set(stop.max(high.get()))
+
+            sink = Variable(code.constant(F32, -math.inf))  # a key without a value
+            with code.when(_given(args.sinks) & self.split.equals(0)):
+                sink.set(Array(args.sinks, F32)[q_head])
+            state.top[row] = sink.get().like(_LOWEST).max(sink.get())
+            state.total[row] = sink.get().like(0).where(sink.get() < _LOWEST, 1)
+
+            zeros = code.constant(F32, 0).splat(lanes)
+            for column in code.range(0, args.qk_dim, lanes):
+                self._column(state.q, args.qk_dim, row, column)[0] = zeros
+            for column in code.range(0, args.v_dim, lanes):
+                self._column(state.acc, args.v_dim, row, column)[0] = zeros
+            q = Array(args.q, F32) + index * args.qk_dim
+            for column in code.range(0, args.qk_dim, 8):
+                self._column(state.q, args.qk_dim, row, column)[0] = (q + column).load(8)
+        return low.get(), high.get()
+
+    def _walk(self, first: Value, low: Value, high: Value) -> None:
+        code, variant, scratch = self.code, self.variant, self.scratch
+        # The first turn only looks up the first tile; each later one works a tile behind.
+        for following in code.range(first, high + TILE, TILE):
+            origin = following - TILE
+            ahead, here = (scratch.addresses + (at & TILE) * 4 for at in (following, origin))
+            with code.when(following < high):
+                self._locate(ahead, following, low.max(following), high.min(following + TILE))
+            with code.when(origin >= first):
+                begin, end = (low - origin).max(0), (high - origin).min(TILE)
+                tile = Tile(code, variant, self.args, scratch.state, origin, begin, end)
+                k, v = (Keys(here + i * TILE, ahead + i * TILE, scratch.scales[i]) for i in (0, 1))
+                if variant.block_scaled:
+                    self._widen_scales(k, here + 2 * TILE, self.args.k_scales, self.args.qk_dim)
+                    self._widen_scales(v, here + 3 * TILE, self.args.v_scales, self.args.v_dim)
+                for row in code.range(0, self.rows, variant.rows):
+                    tile.score(row, k)
+                    tile.soften(row)
+                for row in code.range(0, self.rows, variant.rows):
+                    tile.accumulate(row, v)
+
+    def _locate(self, addresses: Array, origin: Value, low: Value, high: Value) -> None:
+        """Finds the rows of keys low to high, and points the tile's other slots at the first."""
+        code, args = self.code, self.args
+        table = Array(args.table, I32) + self.sequence * args.max_pages
+        for entry in code.range(low // args.page_size, (high - 1) // args.page_size + 1):
+            page = table[entry].cast("sext", I64)
+            with code.when((page < 0) | (page >= args.pages)):
+                args.count("faults")
+            page = page.max(0).min(args.pages - 1)
+            starts = [Array(p.base, I8) + (page * p.page + self.head * p.head) for p in self.pools]
+            first = entry * args.page_size
+            for key in code.range(first.max(low), high.min(first + args.page_size)):
+                for index, (pool, start) in enumerate(zip(self.pools, starts, strict=True)):
+                    row = start + (key - first) * pool.slot
+                    (addresses + index * TILE)[key - origin] = row.address
+        with code.when(high - low < TILE):
+            for key in code.range(origin, origin + TILE):
+                source = key.where((key >= low) & (key < high), low) - origin
+                for index in range(len(self.pools)):
+                    (addresses + index * TILE)[key - origin] = (addresses + index * TILE)[source]
+
+    def _widen_scales(self, into: Keys, rows: Array, pool: Fields, dim: Value) -> None:
+        for block in self.code.range(0, (dim + (SCALE_BLOCK - 1)) // SCALE_BLOCK):
+            for key in self.code.range(0, TILE):
+                bits = Array((Array(rows[key], I8) + block * pool.item).address, I16).load()
+                scale = arithmetic.widen_f16(bits, self.variant) * arithmetic.E4M3_GAIN
+                into.scales[key * SCALE_BLOCKS + block] = scale
+
+    def _store_rows(self) -> None:
+        code, args, state = self.code, self.args, self.scratch.state
+        for row in code.range(0, self.rows):
+            index = self._place(row)[2]
+            index += self.split * args.batch * args.width * args.kv_heads * args.group
+            total = state.total[row]
+            Array(args.top, F32)[index], Array(args.total, F32)[index] = state.top[row], total
+            blind = total.equals(0) | (state.stop[row] < 1)
+            for column in code.range(0, args.v_dim, 8):
+                mean = self._column(state.acc, args.v_dim, row, column).load(8) / total
+                out = mean.like(0).where(blind, mean * args.v_scale)
+                Array(args.out, F32)[index * args.v_dim + column] = out
+
+    def _place(self, row: Value) -> tuple[Value, Value, Value]:
+        """A row's token, its query head, and its index in [batch, width, q_heads]."""
+        args, row = self.args, self.first_row + row
+        token, q_head = row // args.group, self.head * args.group + row % args.group
+        index = (self.sequence * args.width + token) * args.kv_heads * args.group + q_head
+        return token, q_head, index
+
+    def _column(self, array: Array, dim: Value, row: Value, column: Value) -> Array:
+        """Where a row's column lies in [group][vector of the dim][row][lane]."""
+        rows, lanes = self.variant.rows, self.variant.lanes
+        vector = array + (row & -rows) * padded(dim, self.variant) + (column & -lanes) * rows
+        return vector + (row & (rows - 1)) * lanes + (column & (lanes - 1))
+
+
+def _given(address: Value) -> Value:
+    return address.cast("ptrtoint", I64) > 0
