@@ -1,0 +1,111 @@
+"""JSON and TOML, with limits on their size and nesting."""
+
+import json
+import re
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from attnbench._model.errors import InputError
+from attnbench._text.decoding import MEBIBYTE, read_text
+
+MAX_DEPTH = 64
+MAX_TOML_BYTES = MEBIBYTE
+
+_SPACE = re.compile(r"[\s\ufeff]*")  # joined files keep each one's byte order mark
+# tomllib takes quadratic time over a key of many dotted parts.
+_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+"""
+_DEEP_KEY = re.compile(rf"(?:^|[{{,])[ \t]*+\[{{0,2}}[ \t]*+(?:{_PART}){{{MAX_DEPTH}}}", re.M)
+_HINTS = {
+    "[“”‘’]": "Replace its curly quotes with straight ones",  # noqa: RUF001
+    "[\u00a0\u202f\u200b]": "Replace its no-break or zero-width space with a plain one",
+    "^(<{7}|={7}|>{7})": "Resolve the merge conflict",
+    r"^\s*(//|/\*)": "Remove the comment",
+}
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path, MAX_TOML_BYTES)
+    with _within_limits(path):
+        if _DEEP_KEY.search(text):
+            raise RecursionError
+        try:
+            return _shallow(tomllib.loads(text))
+        except tomllib.TOMLDecodeError as error:
+            at = re.search(r"at line (\d+)", str(error))
+            hint = _hint(text, int(at[1])) if at else ""
+            if not hint and "\\" in str(error):
+                hint = ". Put a regular expression or a Windows path in 'single quotes'"
+            raise InputError(f"{path} is not valid TOML: {error}{hint}") from None
+
+
+def read_json(path: Path) -> Any:
+    first, *more = parse_json(read_text(path), path)
+    if more:
+        raise InputError(f"{path} holds {len(more) + 1} JSON documents, where one belongs")
+    return first
+
+
+def parse_json(text: str, path: Path) -> list[Any]:
+    """The documents in a file's text, of which JSON Lines has many. There is at least one."""
+    decoder = json.JSONDecoder(object_pairs_hook=_without_conflicts)
+    documents, at = [], _past_space(text, 0)
+    with _within_limits(path):
+        while at < len(text):
+            try:
+                document, end = decoder.raw_decode(text, at)
+            except json.JSONDecodeError as error:
+                cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+                cause = "it is cut short" if cut else error.msg.removesuffix(" at")
+                where = f"{path}, line {error.lineno}"
+                hint = _hint(text, error.lineno)
+                raise InputError(f"{where}: not valid JSON: {cause}{hint}") from None
+            except KeyError as error:
+                raise InputError(f"{path} gives the key {error} two values; keep one") from None
+            documents.append(_shallow(document))
+            at = _past_space(text, end)
+    if not documents:
+        raise InputError(f"{path} is empty")
+    return documents
+
+
+@contextmanager
+def _within_limits(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise InputError(f"{path} is nested deeper than the limit of {MAX_DEPTH} levels") from None
+    except InputError:
+        raise
+    except ValueError:  # Python's own limit on the digits of an integer
+        raise InputError(f"{path} holds a number with thousands of digits") from None
+
+
+def _shallow(document: Any) -> Any:
+    level = [document]
+    for _ in range(MAX_DEPTH + 1):
+        inner = (v.values() if type(v) is dict else v for v in level if type(v) in (dict, list))
+        if not (level := [value for values in inner for value in values]):
+            return document
+    raise RecursionError
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        for key, value in pairs:
+            if value is not values[key] and value != values[key]:
+                raise KeyError(key)
+    return values
+
+
+def _past_space(text: str, at: int) -> int:
+    match = _SPACE.match(text, at)
+    return match.end() if match else at
+
+
+def _hint(text: str, number: int) -> str:
+    line = text.split("\n", number)[number - 1]
+    return next((f". {hint}" for pattern, hint in _HINTS.items() if re.search(pattern, line)), "")
