@@ -40,11 +40,10 @@ def visible(
     if count == slots and not rotation:
         return k, v, None
     first = (length - count + rotation) % slots
-    if first + count <= slots:
-        return k.narrow(2, first, count), v.narrow(2, first, count), None
-    taken["plans.copy"] += 1
-    k, v = (torch.cat([x[:, :, first:], x[:, :, : first + count - slots]], dim=2) for x in (k, v))
-    return k, v, None
+    if first + count > slots:  # the whole ring is turned, so that the copy keeps its strides
+        taken["plans.copy"] += 1
+        k, v, first = k.roll(-first, 2), v.roll(-first, 2), 0
+    return k.narrow(2, first, count), v.narrow(2, first, count), None
 
 
 def padded(x: torch.Tensor, keys: int, bucket: int) -> torch.Tensor:
@@ -58,26 +57,18 @@ def padded(x: torch.Tensor, keys: int, bucket: int) -> torch.Tensor:
     # The stride of an axis of one means nothing, so it must not tell two keys apart.
     head_stride = head_stride if heads > 1 else keys * row
     batch_stride = batch_stride if batch > 1 else max(heads * head_stride, keys * row)
-    size, offset = x.element_size(), x.storage_offset()
 
-    aligned = (
-        last == 1
-        and row > 0
-        and (
-            not x.is_cuda
-            or not (x.data_ptr() | (batch_stride | head_stride | row) * size) % _ALIGNMENT
-        )
-    )
-    if aligned:
-        step = (bucket or 1) * row
-        lasting = (heads == 1 or head_stride < row or head_stride % step == 0) and (
-            batch == 1 or batch_stride < row or batch_stride % step == 0
-        )
-        end = (
-            offset + (batch - 1) * batch_stride + (heads - 1) * head_stride + (keys - 1) * row + dim
-        )
-        if (lasting or not bucket) and end * size <= x.untyped_storage().nbytes():
-            return x.as_strided((batch, heads, keys, dim), (batch_stride, head_stride, row, 1))
+    def lasts(stride: int) -> bool:
+        as_in_a_copy = stride in (keys * row, heads * keys * row)
+        return not bucket or stride < row or stride % (bucket * row) == 0 or as_in_a_copy
+
+    size = x.element_size()
+    addresses = x.data_ptr() | (batch_stride | head_stride | row) * size
+    readable = last == 1 and row > 0 and not (x.is_cuda and addresses % _ALIGNMENT)
+    end = (batch - 1) * batch_stride + (heads - 1) * head_stride + (keys - 1) * row + dim
+    room = (x.storage_offset() + end) * size <= x.untyped_storage().nbytes()
+    if readable and room and lasts(head_stride) and (batch == 1 or lasts(batch_stride)):
+        return x.as_strided((batch, heads, keys, dim), (batch_stride, head_stride, row, 1))
 
     taken["plans.copy"] += 1
     copy = x.new_empty(batch, heads, keys, dim)

@@ -78,7 +78,10 @@ class Store:
         )
 
     def _limit_message(self, key: PlanKey) -> str:
-        changed = ", ".join(nearest_changes(key, list(self.misses))) or "nothing, as its plan had been evicted"
+        changed = (
+            ", ".join(nearest_changes(key, list(self.misses)))
+            or "nothing, as its plan had been evicted"
+        )
         return (
             f"more than {2 * self._capacity} plan builds, twice the cache's capacity (the last "
             f"miss changed {changed}); raise ATTNBENCH_PLAN_BUCKET if the key count keeps "

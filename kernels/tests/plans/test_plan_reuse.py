@@ -55,11 +55,12 @@ def test_a_cache_grown_by_concatenation_reuses_its_plan(tensors, check, window, 
     assert (plans.stats().builds, plans.stats().hits) == (1, 2)
 
 
-def test_a_ring_stops_building_once_its_window_is_full(tensors):
-    q, k, v = tensors(slots=40)
+@pytest.mark.parametrize("slots", [40, 256])
+def test_a_ring_keeps_one_plan_as_it_fills_and_wraps(tensors, slots):
+    q, k, v = tensors(slots=slots)
     plans = PlanCache()
-    for end in range(4, 200, 3):
-        plans.attend(q, k, v, min(end, 40), window=32, rotation=max(0, end - 40) % 40)
+    for end in range(4, 600, 7):
+        plans.attend(q, k, v, min(end, slots), window=32, rotation=max(0, end - slots) % slots)
     assert plans.stats().builds == 1
 
 

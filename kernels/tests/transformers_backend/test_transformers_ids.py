@@ -1,0 +1,213 @@
+"""Models give the same ids with attn_implementation="attnbench" as with eager attention."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+from attnbench_kernels import path_counts
+from attnbench_kernels.transformers import register
+
+transformers = pytest.importorskip("transformers", reason="needs the transformers extra")
+
+SMALL = {
+    "vocab_size": 128,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.2,  # large enough that attention decides the next id
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+SLIDING = {
+    "head_dim": 32,
+    "sliding_window": 12,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 16,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+    "first_k_dense_replace": 2,
+}
+MODELS = {
+    "gemma2": SLIDING | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
+    "gemma4_text": SLIDING | {"global_head_dim": 64, "hidden_size_per_layer_input": 0},
+    "gpt_oss": SLIDING | {"num_local_experts": 2, "num_experts_per_tok": 2},
+    "deepseek_v3": LATENT,
+    "deepseek_v32": LATENT | {"index_topk": 8, "index_n_heads": 2, "index_head_dim": 32},
+    "llama": {"head_dim": 32},
+}
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+def seeded(kind, device, **options):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SMALL | MODELS.get(kind, {}) | options)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    for name, weight in model.named_parameters():
+        if name.endswith("sinks"):
+            weight.data.normal_(4, 1)  # near the log-sum-exp, where they matter
+    return model.to(device).eval()
+
+
+def prompt(lengths, device):
+    """Ids padded on the left, and their mask."""
+    ids = torch.randint(
+        1, 128, (len(lengths), max(lengths)), generator=torch.Generator().manual_seed(1)
+    )
+    mask = torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]
+    return {"input_ids": (ids * mask).to(device), "attention_mask": mask.long().to(device)}
+
+
+def agree(model, inputs, native=True, tokens=8, tolerance=1e-3, **options):
+    """Asserts equal ids and close logits, and returns the paths taken."""
+    register(native=native)
+    options.update(
+        max_new_tokens=tokens, do_sample=False, output_logits=True, return_dict_in_generate=True
+    )
+    model.set_attn_implementation("eager")
+    expected = model.generate(**inputs, **options)
+    model.set_attn_implementation("attnbench")
+    before = Counter(path_counts())
+    got = model.generate(**inputs, **options)
+    assert got.sequences.tolist() == expected.sequences.tolist()
+    torch.testing.assert_close(got.logits, expected.logits, atol=tolerance, rtol=1e-4)
+    return Counter(path_counts()) - before
+
+
+def native_calls(paths):
+    return paths["paged.cpu"] + paths["paged.triton"]
+
+
+@pytest.mark.parametrize("lengths", [[5], [1100], [30, 7, 19]], ids=["short", "long", "padded"])
+@pytest.mark.parametrize("kind", ["gemma2", "gemma4_text", "gpt_oss", "deepseek_v3"])
+def test_decode_steps_take_the_paged_kernel(kind, lengths, device):
+    paths = agree(seeded(kind, device), prompt(lengths, device), tokens=10)
+    assert native_calls(paths) >= 2 * 9
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "gpt_oss", "deepseek_v3"])
+def test_the_kill_switch_leaves_bucketed_plans(kind):
+    paths = agree(seeded(kind, "cpu"), prompt([252], "cpu"), native=False)
+    assert paths["plans.traced.bucketed"] >= 2 * 7
+    assert not native_calls(paths)
+
+
+@pytest.mark.parametrize("lengths", [[9], [20, 6]])
+def test_static_cache(lengths, device):
+    options = {"cache_implementation": "static", "disable_compile": True}
+    assert native_calls(agree(seeded("gemma2", device), prompt(lengths, device), **options))
+
+
+def test_holes_in_the_mask_and_beam_search(device):
+    inputs = prompt([20, 20], device)
+    inputs["attention_mask"][0, 11:15] = 0
+    assert native_calls(agree(seeded("gpt_oss", device), inputs, num_beams=2))
+
+
+def test_speculative_blocks(device):
+    inputs = prompt([8], device)
+    inputs = {name: x.repeat(1, 4) for name, x in inputs.items()}
+    paths = agree(seeded("llama", device), inputs, tokens=24, prompt_lookup_num_tokens=3)
+    assert paths["transformers.sdpa"] == 2  # the prefill alone
+
+
+def test_a_sparse_indexer_keeps_its_choice_of_keys(device):
+    agree(seeded("deepseek_v32", device), prompt([40], device))
+
+
+def test_a_model_with_attention_of_its_own_is_left_right():
+    register()
+    logits = []
+    for name in ("eager", "attnbench"):
+        torch.manual_seed(0)
+        config = transformers.BloomConfig(vocab_size=128, hidden_size=32, n_layer=1, n_head=2)
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=name)
+        logits.append(model.eval()(**prompt([9, 5], "cpu")).logits)
+    assert torch.equal(*logits)
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "gpt_oss", "llama"])
+def test_training_gets_the_same_gradients(kind):
+    register()
+    model, inputs = seeded(kind, "cpu").train(), prompt([15], "cpu")
+    gradients = []
+    for name in ("eager", "attnbench"):
+        model.set_attn_implementation(name)
+        loss = model(**inputs, labels=inputs["input_ids"]).loss
+        gradients.append(torch.autograd.grad(loss, list(model.parameters())))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+
+
+def test_a_compiled_model_needs_no_graph_break():
+    register()
+    model, inputs = (
+        seeded("gemma2", "cpu", num_hidden_layers=1, layer_types=["sliding_attention"]),
+        prompt([15, 9], "cpu"),
+    )
+    with torch.no_grad():
+        expected = model(**inputs, use_cache=False).logits
+        model.set_attn_implementation("attnbench")
+        got = torch.compile(model, backend="eager", fullgraph=True)(
+            **inputs, use_cache=False
+        ).logits
+    torch.testing.assert_close(got[:, -9:], expected[:, -9:], atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize("kind", ["gpt_oss", "deepseek_v3", "llama"])
+def test_bf16_errs_no_more_than_eager_attention_does(kind, native):
+    pytest.importorskip("cudnn", reason="needs the cuDNN frontend")
+    plans = register(native=native)
+    model = seeded(kind, "cuda", initializer_range=0.1).bfloat16()
+    ids = prompt([270], "cuda")["input_ids"]
+
+    @torch.no_grad()
+    def logits(name):
+        model.set_attn_implementation(name)
+        cache = transformers.DynamicCache(config=model.config)
+        pieces = ids.split([250, 1, 1, 4, 1, 1, 4, 8], dim=1)
+        return torch.cat([model(x, past_key_values=cache).logits for x in pieces], 1)[
+            :, 250:
+        ].float()
+
+    ours, plain = logits("attnbench"), logits("eager")
+    model.float()
+    exact = logits("eager")
+    assert (ours - exact).norm() <= 2 * (plain - exact).norm()
+    assert native or plans.stats().hits
+
+
+# Pythia's scores are so large that torch's own SDPA moves its f32 logits by 3e-3.
+@pytest.mark.parametrize(
+    ("name", "tolerance"),
+    [("HuggingFaceTB/SmolLM2-135M-Instruct", 1e-3), ("EleutherAI/pythia-14m", 1e-2)],
+)
+def test_real_checkpoints(name, tolerance):
+    register()
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, attn_implementation="attnbench"
+        )
+    except OSError:
+        pytest.skip(f"{name} cannot be downloaded")
+    tokenizer.pad_token = tokenizer.eos_token
+    texts = [
+        "The three primary colours are",
+        "A plan cache that never hits is worse than none, because",
+    ]
+    inputs = tokenizer(texts, return_tensors="pt", padding=True)
+    assert native_calls(agree(model, inputs, tokens=6, tolerance=tolerance))
