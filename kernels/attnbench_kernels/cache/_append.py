@@ -1,20 +1,11 @@
 """Writing a step's new keys and values into their pages."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
 from attnbench_kernels._counters import taken
-from attnbench_kernels.cache._rows import Rows, Storage
-
-
-@dataclass(frozen=True, eq=False)
-class Write:
-    """New rows and the pool that takes them."""
-
-    pool: Rows  # [pages, kv_heads, page, dim]
-    new: Tensor  # [batch, width, kv_heads, dim]
+from attnbench_kernels.cache import _append_cpu
+from attnbench_kernels.cache._rows import Rows, Storage, Write
 
 
 def append(
@@ -55,6 +46,9 @@ def append(
         taken["append.triton"] += 1
         with torch.cuda.device(k.device):
             launch(writes, page_table, lengths, query_lengths)
+    elif k.is_cpu and _append_cpu.supports(k_pages.storage):
+        taken["append.cpu"] += 1
+        _append_cpu.launch(writes, page_table, lengths, query_lengths)
     else:
         taken["append.torch"] += 1
         append_in_torch(writes, page_table, lengths, query_lengths)
@@ -63,7 +57,7 @@ def append(
 def append_in_torch(
     writes: list[Write], page_table: Tensor, lengths: Tensor, query_lengths: Tensor | None
 ) -> None:
-    """The plain twin of the fused kernel, with the same bits."""
+    """The plain twin of the fused kernels, with the same bits."""
     pages, _, page_size, _ = writes[0].pool.values.shape
     width = writes[0].new.shape[1]
     row = torch.arange(width, device=lengths.device)
@@ -78,11 +72,12 @@ def append_in_torch(
 
 
 def _write(name: str, pool: Rows, new: Tensor, kv_layout: str) -> Write:
-    if pool.values.ndim != 4 or pool.values.stride(-1) != 1:
-        raise ValueError(f"{name}_pages must have 4 dims, the last of stride 1")
+    if pool.values.ndim != 4 or pool.values.stride(3) != 1 or pool.values.shape[3] % 8:
+        raise ValueError(f"{name}_pages must have 4 dims, the last dense and a multiple of 8")
     if kv_layout == "NHD":
-        blocked = pool.scales is not None and pool.storage is Storage.FP8_B64
-        scales = pool.scales.transpose(1, 2) if blocked and pool.scales is not None else pool.scales
+        scales = pool.scales
+        if scales is not None and pool.storage is Storage.FP8_B64:
+            scales = scales.transpose(1, 2)
         pool = Rows(pool.storage, pool.values.transpose(1, 2), scales)
     _, heads, _, dim = pool.values.shape
     if new.ndim != 4 or new.shape[2:] != (heads, dim):
@@ -95,12 +90,8 @@ def _write(name: str, pool: Rows, new: Tensor, kv_layout: str) -> Write:
 
 
 def _check_index(name: str, index: Tensor, dims: int, k: Tensor) -> None:
-    if (index.ndim, index.shape[:1], index.dtype, index.device) != (
-        dims,
-        k.shape[:1],
-        torch.int32,
-        k.device,
-    ):
+    fits = index.ndim == dims and len(index) == len(k)
+    if not fits or index.dtype != torch.int32 or index.device != k.device:
         raise ValueError(
             f"{name} is {index.dtype} {list(index.shape)} on {index.device}; "
             f"expected {dims}-dim int32 on {k.device} for a batch of {k.shape[0]}"

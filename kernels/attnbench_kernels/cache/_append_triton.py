@@ -8,11 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from attnbench_kernels.cache import _rows
-from attnbench_kernels.cache._append import Write
+from attnbench_kernels.cache._rows import Write
 
 _BLOCK = tl.constexpr(_rows.BLOCK)
 _E4M3_MAX = tl.constexpr(_rows.E4M3_MAX)
-_AMAX_FLOOR = tl.constexpr(torch.tensor(_rows.AMAX_FLOOR, device="cpu").view(torch.int32).item())
+_AMAX_FLOOR = tl.constexpr(_rows.AMAX_FLOOR_BITS)
 _TOP_EXPONENT = tl.constexpr(_rows.TOP_EXPONENT)
 
 

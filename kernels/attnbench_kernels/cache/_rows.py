@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from attnbench_kernels import _switches
 BLOCK = 64  # values that share a scale in fp8-b64
 E4M3_MAX = 448.0
 AMAX_FLOOR = 1e-4  # gives a scale of 2^-22, which f16 holds as a subnormal
+AMAX_FLOOR_BITS = int.from_bytes(struct.pack(">f", AMAX_FLOOR))
 TOP_EXPONENT = 15  # f16's largest power of two
 _ROW_ALIGNMENT = 16  # bytes; the attention kernels read aligned rows in place
 
@@ -81,6 +83,22 @@ class Rows:
     values: Tensor  # [..., dim]
     scales: Tensor | None  # fp8: f32 [1]. fp8-b64: f16 [..., ceil(dim / 64)]. Otherwise None
 
+    def __post_init__(self) -> None:
+        # The append kernels write through raw addresses, so a mismatch would corrupt memory.
+        values, scales = self.values, self.scales
+        object.__setattr__(self, "storage", Storage(self.storage))
+        wanted = None
+        if self.storage is Storage.FP8:
+            wanted = (torch.float32, (1,), values.device)
+        elif self.storage is Storage.FP8_B64:
+            wanted = (torch.float16, (*values.shape[:-1], _blocks(values.shape[-1])), values.device)
+        found = None if scales is None else (scales.dtype, tuple(scales.shape), scales.device)
+        if values.dtype != self.storage.dtype or found != wanted:
+            raise ValueError(
+                f"{self.storage} rows need values of {self.storage.dtype} and scales {wanted}; "
+                f"these have {values.dtype} and {found}"
+            )
+
     @property
     def nbytes(self) -> int:
         """What these rows take, padding included."""
@@ -133,6 +151,14 @@ class Rows:
             return _to_e4m3(x / self.scales), None
         scales = _block_scales(x)
         return _to_e4m3(x / _per_value(scales, x.shape[-1])), scales.half()
+
+
+@dataclass(frozen=True, eq=False)
+class Write:
+    """New rows and the pool that takes them."""
+
+    pool: Rows  # [pages, kv_heads, page, dim]
+    new: Tensor  # [batch, width, kv_heads, dim]
 
 
 def rows_in(memory: Tensor, storage: Storage, dim: int) -> Rows:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from attnbench_kernels import paged_attention
-from attnbench_kernels._paged.cpu import compiler, threads
+from attnbench_kernels._llvm import compiler, threads
 from attnbench_kernels.cache import Storage
 
 

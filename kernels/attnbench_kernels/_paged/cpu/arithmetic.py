@@ -4,8 +4,8 @@ import math
 
 import torch
 
+from attnbench_kernels._llvm.code import F16, F32, I8, I16, I32, Value
 from attnbench_kernels._paged.cpu.arguments import Variant
-from attnbench_kernels._paged.cpu.code import F16, F32, I8, I16, I32, Value
 
 STORED_AS = {torch.float32: F32, torch.float16: I16, torch.bfloat16: I16, torch.float8_e4m3fn: I8}
 E4M3_GAIN = 256.0  # `widen` leaves this factor of an e4m3 value to its scale

@@ -10,17 +10,7 @@ from typing import Any
 
 import torch
 
-from attnbench_kernels._paged.call import SCALE_BLOCK
-from attnbench_kernels._paged.cpu import arithmetic
-from attnbench_kernels._paged.cpu.arguments import (
-    SCALE_BLOCKS,
-    SCRATCH_BYTES,
-    TASK_ROWS,
-    TILE,
-    Fields,
-    Variant,
-)
-from attnbench_kernels._paged.cpu.code import (
+from attnbench_kernels._llvm.code import (
     ADDRESS,
     F32,
     I8,
@@ -32,17 +22,27 @@ from attnbench_kernels._paged.cpu.code import (
     Value,
     Variable,
 )
+from attnbench_kernels._llvm.structures import Fields, given
+from attnbench_kernels._paged.call import SCALE_BLOCK
+from attnbench_kernels._paged.cpu import arithmetic
+from attnbench_kernels._paged.cpu.arguments import (
+    SCALE_BLOCKS,
+    SCRATCH_BYTES,
+    TASK_ROWS,
+    TILE,
+    Arguments,
+    Variant,
+)
 from attnbench_kernels._paged.cpu.tile import Keys, RowState, Tile, padded
 from attnbench_kernels._paged.validate import MAX_DIM
 
-NAME = "attend"
 _LOWEST = torch.finfo(torch.float32).min  # the top score before any key; -inf would give NaN
 
 
 def source(variant: Variant) -> str:
     """LLVM's text of the function that every thread runs on the same `Arguments`."""
-    code = Code(NAME)
-    args = Fields(code)
+    code = Code()
+    args = Fields(code, Arguments)
     scratch = _Scratch(Array(args.scratch, I8) + args.count("next_thread") * SCRATCH_BYTES)
     ticket = Variable(args.count("next_task"))
     for _ in code.repeat(lambda: ticket.get() < args.tasks):
@@ -102,7 +102,7 @@ class _Task:
         code, args, state, lanes = self.code, self.args, self.scratch.state, self.variant.lanes
         length = Array(args.lengths, I32)[self.sequence].cast("sext", I64)
         used = Variable(args.width)
-        with code.when(_given(args.query_lengths)):
+        with code.when(given(args.query_lengths)):
             used.set(Array(args.query_lengths, I32)[self.sequence].cast("sext", I64))
         low, high = Variable(length), Variable(length.like(0))
         for row in code.range(0, (self.rows + (self.variant.rows - 1)) & -self.variant.rows):
@@ -114,7 +114,7 @@ class _Task:
             high.set(stop.max(high.get()))
 
             sink = Variable(code.constant(F32, -math.inf))  # a key without a value
-            with code.when(_given(args.sinks) & self.split.equals(0)):
+            with code.when(given(args.sinks) & self.split.equals(0)):
                 sink.set(Array(args.sinks, F32)[q_head])
             state.top[row] = sink.get().like(_LOWEST).max(sink.get())
             state.total[row] = sink.get().like(0).where(sink.get() < _LOWEST, 1)
@@ -203,7 +203,3 @@ class _Task:
         rows, lanes = self.variant.rows, self.variant.lanes
         vector = array + (row & -rows) * padded(dim, self.variant) + (column & -lanes) * rows
         return vector + (row & (rows - 1)) * lanes + (column & (lanes - 1))
-
-
-def _given(address: Value) -> Value:
-    return address.cast("ptrtoint", I64) > 0

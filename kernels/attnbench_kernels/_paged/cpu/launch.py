@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from attnbench_kernels._counters import taken
+from attnbench_kernels._llvm import compiler, threads
+from attnbench_kernels._llvm.structures import Strided
 from attnbench_kernels._paged.call import Call, Result
-from attnbench_kernels._paged.cpu import compiler, threads
+from attnbench_kernels._paged.cpu import kernel
 from attnbench_kernels._paged.cpu.arguments import (
     SCRATCH_BYTES,
     TASK_ROWS,
     Arguments,
-    Pool,
     Variant,
 )
 from attnbench_kernels._paged.cpu.arithmetic import E4M3_GAIN
@@ -59,7 +60,7 @@ def attend(call: Call) -> Result:
         k_scale, v_scale = float(call.k_scale) * E4M3_GAIN, float(call.v_scale) * E4M3_GAIN
     arguments = Arguments(
         **{name: tensor.data_ptr() for name, tensor in dense.items()},
-        **{name: _pool(tensor) for name, tensor in pools.items()},
+        **{name: Strided.of(tensor) for name, tensor in pools.items()},
         batch=batch,
         width=width,
         kv_heads=kv_heads,
@@ -99,7 +100,7 @@ def _compiled(call: Call, group: int) -> int:
         processor.lanes,
         processor.converts_f16,
     )
-    return compiler.address(variant, processor)
+    return compiler.address(kernel.source, variant)
 
 
 def _splits(call: Call, window: int, tasks_per_sequence: int, workers: int) -> int:
@@ -115,7 +116,3 @@ def _rows_in_place(pool: Tensor) -> Tensor:
         return pool
     taken["paged.copy"] += 1
     return pool.contiguous()
-
-
-def _pool(tensor: Tensor) -> Pool:
-    return Pool(tensor.data_ptr(), *(stride * tensor.itemsize for stride in tensor.stride()))

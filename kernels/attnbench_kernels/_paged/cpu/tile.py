@@ -5,10 +5,11 @@ import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from attnbench_kernels._llvm.code import F32, I32, Array, Code, Value, Variable
+from attnbench_kernels._llvm.structures import Fields
 from attnbench_kernels._paged.call import SCALE_BLOCK
 from attnbench_kernels._paged.cpu import arithmetic
-from attnbench_kernels._paged.cpu.arguments import SCALE_BLOCKS, TILE, Fields, Variant
-from attnbench_kernels._paged.cpu.code import F32, I32, Array, Code, Value, Variable
+from attnbench_kernels._paged.cpu.arguments import SCALE_BLOCKS, TILE, Variant
 
 
 @dataclass(frozen=True)

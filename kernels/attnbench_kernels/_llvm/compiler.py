@@ -1,14 +1,14 @@
-"""Compiles a variant of the kernel for this processor, in memory."""
+"""Compiles a kernel for this processor, in memory."""
 
 import functools
 import threading
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import llvmlite.binding as llvm
 
-from attnbench_kernels._paged.cpu import kernel
-from attnbench_kernels._paged.cpu.arguments import Variant
+from attnbench_kernels._llvm.code import FUNCTION
 
 _lock = threading.Lock()
 
@@ -43,20 +43,20 @@ def host() -> Processor:
     return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
-def address(variant: Variant, processor: Processor) -> int:
-    """The compiled function, which lives as long as the process."""
+def address(source: Callable[[Any], str], variant: Hashable) -> int:
+    """The function that `source(variant)` spells out. It is compiled once, and never freed."""
     with _lock:
-        return int(_engine(variant, processor).get_function_address(kernel.NAME))
+        return int(_engine(source, variant, host()).get_function_address(FUNCTION))
 
 
 @functools.cache
-def _engine(variant: Variant, processor: Processor) -> Any:
+def _engine(source: Callable[[Any], str], variant: Hashable, processor: Processor) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_triple(processor.triple).create_target_machine(
         processor.name, processor.features, opt=2, jit=True
     )
-    module = llvm.parse_assembly(kernel.source(variant))
+    module = llvm.parse_assembly(source(variant))
     module.triple, module.data_layout = processor.triple, str(machine.target_data)
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)
     tuning.loop_unrolling = False  # the loops are unrolled and vectorised as written

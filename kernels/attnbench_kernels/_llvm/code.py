@@ -16,6 +16,7 @@ from llvmlite import ir
 BIT, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32 = ir.HalfType(), ir.FloatType()
 ADDRESS = ir.PointerType()
+FUNCTION = "kernel"
 
 
 def _operator(on_ints: str, on_floats: str = "") -> Callable[[Value, Operand], Value]:
@@ -52,6 +53,7 @@ class Value:
     __or__ = _operator("or_")
     __xor__ = _operator("xor")
     __lshift__ = _operator("shl")
+    __rshift__ = _operator("ashr")
     __lt__ = _comparison("<")
     __gt__ = _comparison(">")
     __ge__ = _comparison(">=")
@@ -167,11 +169,11 @@ class Variable:
 
 
 class Code:
-    """A function `void name(void *argument)` under construction."""
+    """A function `void kernel(void *argument)` under construction."""
 
-    def __init__(self, name: str) -> None:
-        self._module = ir.Module(name)
-        function = ir.Function(self._module, ir.FunctionType(ir.VoidType(), [ADDRESS]), name)
+    def __init__(self) -> None:
+        self._module = ir.Module()
+        function = ir.Function(self._module, ir.FunctionType(ir.VoidType(), [ADDRESS]), FUNCTION)
         function.attributes.add("nounwind")
         self.declarations = ir.IRBuilder(function.append_basic_block())
         self._start = function.append_basic_block()
