@@ -30,9 +30,9 @@ def _to_e4m3(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _store_row(
-    operands: Any,
-    source: Any,  # sequence, row, head
-    slot: Any,  # page, head, offset
+    operands: tl.tuple,
+    source: tl.tuple,  # sequence, row, head
+    slot: tl.tuple,  # page, head, offset
     DIM: tl.constexpr,
     BLOCKS: tl.constexpr,
     STORAGE: tl.constexpr,
@@ -58,8 +58,8 @@ def _store_row(
 
 @triton.jit(do_not_specialize=["table_stride", "max_pages", "pages", "width"])
 def _append(
-    k: Any,
-    v: Any,
+    k: tl.tuple,
+    v: tl.tuple,
     table: tl.tensor,
     lengths: tl.tensor,
     query_lengths: tl.tensor,
