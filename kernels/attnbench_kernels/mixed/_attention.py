@@ -1,0 +1,108 @@
+"""The entry point of mixed attention."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from attnbench_kernels._paged.validate import _FLOATS, _expect
+from attnbench_kernels._routes import route
+from attnbench_kernels.cache import Rows
+from attnbench_kernels.mixed import _gathered
+from attnbench_kernels.mixed._arguments import check_count, check_query, check_rows, chunks
+from attnbench_kernels.mixed._call import Call
+
+MAX_DIM = 512
+
+
+@torch.no_grad()
+def mixed_attention(
+    q: Tensor,  # [batch, width, heads, dim]
+    raw: Rows,  # [batch, ring, dim]; token j lies in slot j % ring
+    lengths: Tensor,  # [batch] int32 tokens, the new ones included
+    *,
+    window: int = 128,
+    compressed: Rows | None = None,  # [batch, rows, dim]
+    ratio: int | None = None,  # tokens per compressed row
+    chosen: Tensor | None = None,  # [batch, width, top] int32 distinct rows, padded with -1
+    sinks: Tensor | None = None,  # [heads]
+    scale: float | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """One softmax over the last `window` raw rows, the compressed rows and the sink.
+
+    A row is both key and value, for every head. The query at position p sees the first
+    (p + 1) // ratio compressed rows, or those of them in `chosen`. Returns a tensor like q.
+    """
+    check_query(q, lengths, MAX_DIM)
+    _check_raw(q, raw, lengths, window)
+    _check_compressed(q, compressed, ratio, chosen)
+    if sinks is not None:
+        _expect("sinks", sinks, q, "heads", (q.shape[2],), _FLOATS)
+        sinks = sinks.contiguous()
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    if not (isinstance(scale, int | float) and math.isfinite(scale)):
+        raise ValueError(f"scale={scale!r} is not valid; use a finite number, or None")
+    path = route("mixed", backend, q)
+    if not q.numel():
+        return torch.empty_like(q)
+
+    rows = 0 if compressed is None else compressed.values.shape[1]
+    if not rows or (chosen is not None and not chosen.numel()):
+        compressed = chosen = None
+    listed = window + (0 if chosen is None else chosen.shape[2])
+    entries = listed * q.shape[3] + (listed + rows * (chosen is None)) * q.shape[2]
+    if path == "triton":
+        entries = 2 * q.shape[2] * q.shape[3]  # a partial result for each kind of row
+    outs = []
+    for piece, ends in chunks(q, lengths, entries):
+        part = None if chosen is None else chosen[:, piece].contiguous()
+        query = q[:, piece].contiguous()
+        call = Call(query, raw, ends, compressed, ratio or 1, part, window, sinks, scale)
+        outs.append(_attend(call, path))
+    return outs[0] if len(outs) == 1 else torch.cat(outs, 1)
+
+
+def _attend(call: Call, path: str) -> Tensor:
+    if path == "triton":
+        from attnbench_kernels.mixed._triton.attention import attend
+
+        with torch.cuda.device(call.q.device):
+            return attend(call)
+    if path == "cpu":
+        from attnbench_kernels.mixed import _cpu
+
+        return _cpu.attend(call)
+    if path == "fallback" and call.q.is_cpu:  # few CPUs multiply 16-bit floats quickly
+        return _gathered.attend(call, torch.float32).to(call.q.dtype)
+    return _gathered.attend(call, torch.float64 if path == "reference" else call.q.dtype)
+
+
+def _check_raw(q: Tensor, raw: Rows, lengths: Tensor, window: int) -> None:
+    check_rows("raw", raw, q)
+    check_count("window", window)
+    ring, width = raw.values.shape[1], q.shape[1]
+    needed = window + width - 1
+    if ring >= needed or not q.numel():
+        return
+    # A short ring is right until it wraps. Finding that out waits for the device.
+    if not ring or (
+        not (q.is_cuda and torch.cuda.is_current_stream_capturing()) and lengths.max() > ring
+    ):
+        raise ValueError(
+            f"raw has {ring} rows, and {width} tokens with window={window} see {needed}; "
+            "use a larger ring or shorter chunks"
+        )
+
+
+def _check_compressed(
+    q: Tensor, compressed: Rows | None, ratio: int | None, chosen: Tensor | None
+) -> None:
+    if compressed is None:
+        if ratio is not None or chosen is not None:
+            raise ValueError("ratio and chosen describe compressed rows; pass compressed too")
+        return
+    check_rows("compressed", compressed, q)
+    check_count("ratio", ratio)
+    if chosen is not None:
+        _expect("chosen", chosen, q, "batch, width, top", (*q.shape[:2], None), (torch.int32,))

@@ -1,0 +1,66 @@
+"""Mixed attention in plain torch: gather the rows, then one softmax over them and the sink."""
+
+import torch
+from torch import Tensor
+
+from attnbench_kernels.cache import Rows
+from attnbench_kernels.mixed._call import Call, positions
+
+
+def raw_slots(call: Call) -> tuple[Tensor, Tensor]:
+    """Each query's window as ring slots [batch, width, window], and which of them hold a token."""
+    back = torch.arange(call.window, device=call.q.device)
+    token = positions(call.lengths, call.q.shape[1]) - back
+    return token % call.raw.values.shape[1], token >= 0
+
+
+def compressed_count(call: Call, compressed: Rows) -> Tensor:
+    """[batch, width, 1]: how many compressed rows each query may see."""
+    tokens = positions(call.lengths, call.q.shape[1]) + 1
+    return (tokens // call.ratio).clamp_(0, compressed.values.shape[1])
+
+
+def attend(call: Call, dtype: torch.dtype) -> Tensor:
+    """Products in `dtype`. Rows that every query of a sequence shares are not copied per query."""
+    batch, width, heads, dim = call.q.shape
+    q = call.q.to(dtype)
+    sequence = torch.arange(batch, device=q.device)[:, None, None]
+    slot, live = raw_slots(call)
+    # Each part is rows [batch × width or batch, n, dim], and which are hidden [batch, width, n].
+    parts = [(_taken(call.raw, sequence, slot, live, dtype), ~live)]
+    if call.compressed is not None:
+        count = compressed_count(call, call.compressed)
+        if call.chosen is not None:
+            live = (call.chosen >= 0) & (call.chosen < count)
+            rows = _taken(call.compressed, sequence, call.chosen * live, live, dtype)
+            parts[0] = (torch.cat([parts[0][0], rows], 1), torch.cat([parts[0][1], ~live], 2))
+        else:
+            hidden = torch.arange(call.compressed.values.shape[1], device=q.device) >= count
+            rows = call.compressed.dequantize(dtype).masked_fill(hidden[:, -1, :, None], 0)
+            if width == 1:
+                parts[0] = (torch.cat([parts[0][0], rows], 1), torch.cat([parts[0][1], hidden], 2))
+            else:
+                parts.append((rows, hidden))
+
+    # The sink is one more score. Without sinks it is the least that keeps an empty row from NaN.
+    sinks = q.new_full((heads,), torch.finfo(dtype).min) if call.sinks is None else call.sinks
+    scores = [
+        torch.baddbmm(
+            q.new_empty(()), q.view(len(rows), -1, dim), rows.mT, beta=0, alpha=call.scale
+        )
+        .view(batch, width, heads, -1)
+        .masked_fill_(hidden[:, :, None], -torch.inf)
+        for rows, hidden in parts
+    ]
+    scores.append(sinks.to(dtype)[:, None].expand(batch, width, -1, -1))
+    weights = torch.cat(scores, 3).softmax(3).split([s.shape[3] for s in scores], 3)
+    outs = [
+        (weight.reshape(len(rows), -1, rows.shape[1]) @ rows).view_as(q)
+        for weight, (rows, _) in zip(weights, parts, strict=False)
+    ]
+    return sum(outs[1:], outs[0])
+
+
+def _taken(rows: Rows, sequence: Tensor, index: Tensor, live: Tensor, dtype: torch.dtype) -> Tensor:
+    """[batch × width, n, dim], with zeros for stale rows, which may be NaN."""
+    return rows[sequence, index].dequantize(dtype).masked_fill_(~live[..., None], 0).flatten(0, 1)

@@ -1,0 +1,136 @@
+"""Mixed attention: programs take parts of the raw or the compressed rows, and a merge joins them.
+
+A row is both key and value, so it is loaded once.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attnbench_kernels._partials import LOG2_E, merge
+from attnbench_kernels.mixed._call import Call
+
+from .rows import load_rows, operands, tensor_scale
+
+
+@dataclass(frozen=True)
+class Tuning:
+    rows: int = 64  # per tile, for 512 values of 16 bits
+    heads: int = 16
+    warps: int = 4
+    stages: int = 2
+    programs: int = 128  # rows are split until there are about this many
+
+
+TUNING = Tuning()  # measured on an H100 with 64 heads of 512
+
+
+@triton.jit
+def _part(
+    query: tl.tensor, values: tl.tensor, strides: tl.tensor, scales: tl.tensor,
+    scale_strides: tl.tensor, chosen: tl.tensor, sequence: tl.tensor, first: tl.tensor,
+    count: tl.tensor, part: tl.tensor, parts: tl.tensor, limit: tl.tensor, ring: tl.tensor,
+    scale: tl.tensor,
+    DIM: tl.constexpr, ROW_TILE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Attends to this part's share of entries first..first + count: row numbers, or in `chosen`."""
+    share = tl.cdiv(tl.cdiv(count, ROW_TILE), parts) * ROW_TILE
+    unit = tensor_scale(scales, scale_strides)
+    peak = tl.full([query.shape[0]], -1e38, tl.float32)
+    total = tl.zeros([query.shape[0]], tl.float32)
+    acc = tl.zeros(query.shape, tl.float32)
+    for start in range(part * share, tl.minimum((part + 1) * share, count), ROW_TILE):
+        entry = start + tl.arange(0, ROW_TILE)
+        row = first + entry
+        if chosen is not None:
+            row = tl.load(chosen + row, entry < count, other=-1)
+        live = (entry < count) & (row >= 0) & (row < limit)
+        if ring is not None:
+            row %= ring
+        tile = load_rows(
+            values, strides, scales, scale_strides, sequence, row, live,
+            query.dtype, DIM, query.shape[1],
+        )  # fmt: skip
+        score = tl.dot(query, tile.T, input_precision="ieee") * (scale * unit)
+        score = tl.where(live[None, :], score, float("-inf"))
+        higher = tl.maximum(peak, tl.max(score, 1))
+        weight, fade = tl.exp2(score - higher[:, None]), tl.exp2(peak - higher)
+        total = total * fade + tl.sum(weight, 1)
+        acc = tl.dot(weight.to(query.dtype), tile, acc * fade[:, None], input_precision="ieee")
+        peak = higher
+    divisor = tl.where(total == 0, 1.0, total)
+    lse = tl.where(total == 0, float("-inf"), peak + tl.log2(divisor))
+    return acc * (unit / divisor)[:, None], lse
+
+
+@triton.jit(do_not_specialize=["width", "ring", "window", "raw_parts", "rows", "ratio", "top"])
+def _attend(
+    q: tl.tensor, lengths: tl.tensor, out: tl.tensor, lse: tl.tensor, scale: tl.tensor,
+    width: tl.tensor, raw: tl.tensor, raw_strides: tl.tensor, raw_scales: tl.tensor,
+    raw_scale_strides: tl.tensor, ring: tl.tensor, window: tl.tensor, raw_parts: tl.tensor,
+    compressed: tl.tensor, strides: tl.tensor, scales: tl.tensor, scale_strides: tl.tensor,
+    rows: tl.tensor, ratio: tl.tensor, chosen: tl.tensor, top: tl.tensor,
+    HEADS: tl.constexpr, DIM: tl.constexpr, HEAD_TILE: tl.constexpr, ROW_TILE: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    token, part, parts = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    sequence = token // width
+    head = tl.program_id(2) * HEAD_TILE + tl.arange(0, HEAD_TILE)
+    dim = tl.arange(0, DIM_TILE)[None, :]
+    inside = (head[:, None] < HEADS) & (dim < DIM)
+    query = tl.load(q + (token * HEADS + head[:, None]) * DIM + dim, inside, other=0.0)
+    tokens = tl.maximum(tl.load(lengths + sequence) - width + tl.program_id(0) % width + 1, 0)
+
+    if compressed is None or part < raw_parts:
+        count = tl.minimum(tokens, window)
+        acc, mass = _part(
+            query, raw, raw_strides, raw_scales, raw_scale_strides, None, sequence,
+            tokens - count, count, part, raw_parts, tokens, ring, scale, DIM, ROW_TILE,
+        )  # fmt: skip
+    else:
+        visible = tl.minimum(tokens // ratio, rows)
+        count = visible
+        if chosen is not None:
+            chosen += token * top
+            count = top
+        acc, mass = _part(
+            query, compressed, strides, scales, scale_strides, chosen, sequence,
+            0, count, part - raw_parts, parts - raw_parts, visible, None, scale, DIM, ROW_TILE,
+        )  # fmt: skip
+    row = (token * parts + part) * HEADS + head
+    tl.store(out + row[:, None] * DIM + dim, acc, inside)
+    tl.store(lse + row, mass, head < HEADS)
+
+
+def attend(call: Call) -> Tensor:
+    batch, width, heads, dim = call.q.shape
+    dim_tile = max(16, triton.next_power_of_2(dim))
+    stored = [call.raw] if call.compressed is None else [call.raw, call.compressed]
+    size = max(2, call.q.element_size(), *(rows.values.element_size() for rows in stored))
+    row_tile = max(16, TUNING.rows * 1024 // max(1024, dim_tile * size))
+    head_tiles = triton.cdiv(heads, TUNING.heads)
+    rows = 0 if call.compressed is None else call.compressed.values.shape[1]
+    top = rows if call.chosen is None else call.chosen.shape[2]
+
+    wanted = max(1, TUNING.programs // (batch * width * head_tiles))
+    tiles_each = triton.cdiv(
+        triton.cdiv(call.window, row_tile) + triton.cdiv(top, row_tile), wanted
+    )
+    raw_parts = triton.cdiv(call.window, tiles_each * row_tile)
+    count = raw_parts + triton.cdiv(top, tiles_each * row_tile)
+    parts = call.q.new_empty((batch * width, count, heads, dim), dtype=torch.float32)
+    lse = parts.new_empty(parts.shape[:3])
+    _attend[batch * width, count, head_tiles](
+        call.q, call.lengths, parts, lse, call.scale * LOG2_E, width,
+        *operands(call.raw), call.raw.values.shape[1], call.window, raw_parts,
+        *((None,) * 4 if call.compressed is None else operands(call.compressed)),
+        rows, call.ratio, call.chosen, top,
+        HEADS=heads, DIM=dim, HEAD_TILE=TUNING.heads, ROW_TILE=row_tile, DIM_TILE=dim_tile,
+        num_warps=TUNING.warps, num_stages=TUNING.stages,
+    )  # fmt: skip
+    out = torch.empty_like(call.q)
+    merge(parts, lse, out, call.sinks)
+    return out

@@ -1,0 +1,61 @@
+"""The indexer's scores, summed over heads before anything is written."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attnbench_kernels.mixed._call import Search
+
+from .rows import load_rows, operands, tensor_scale
+
+ROW_TILE = 64
+PROGRAMS = 1024  # beyond this many, a program takes several tiles and keeps its query
+STAGES = 3
+
+
+@triton.jit(do_not_specialize=["width", "rows", "ratio", "tiles"])
+def _score(
+    q: tl.tensor, weights: tl.tensor, lengths: tl.tensor, out: tl.tensor, values: tl.tensor,
+    strides: tl.tensor, scales: tl.tensor, scale_strides: tl.tensor, width: tl.tensor,
+    rows: tl.tensor, ratio: tl.tensor, tiles: tl.tensor,
+    HEADS: tl.constexpr, DIM: tl.constexpr, HEAD_TILE: tl.constexpr, ROW_TILE: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    sequence = token // width
+    head, dim = tl.arange(0, HEAD_TILE), tl.arange(0, DIM_TILE)[None, :]
+    inside = (head[:, None] < HEADS) & (dim < DIM)
+    query = tl.load(q + (token * HEADS + head[:, None]) * DIM + dim, inside, other=0.0)
+    weight = tl.load(weights + token * HEADS + head, head < HEADS, other=0.0).to(tl.float32)
+    weight *= tensor_scale(scales, scale_strides)
+    tokens = tl.load(lengths + sequence) - width + tl.program_id(0) % width + 1
+    visible = tl.minimum(tl.maximum(tokens, 0) // ratio, rows)
+    for step in range(tiles):
+        row = (tl.program_id(1) * tiles + step) * ROW_TILE + tl.arange(0, ROW_TILE)
+        tile = load_rows(
+            values, strides, scales, scale_strides, sequence, row, row < visible,
+            query.dtype, DIM, DIM_TILE,
+        )  # fmt: skip
+        product = tl.dot(tile, query.T, input_precision="ieee")
+        score = tl.sum(tl.maximum(product, 0.0) * weight[None, :], 1)
+        tl.store(
+            out + token * rows + row, tl.where(row < visible, score, float("-inf")), row < rows
+        )
+
+
+def scores(search: Search) -> Tensor:
+    """f32 [batch, width, rows], with -inf for rows that are not visible."""
+    batch, width, heads, dim = search.q.shape
+    rows = search.index.values.shape[1]
+    out = search.q.new_empty((batch, width, rows), dtype=torch.float32)
+    all_tiles = triton.cdiv(rows, ROW_TILE)
+    tiles = min(all_tiles, triton.cdiv(batch * width * all_tiles, PROGRAMS))
+    dim_tile = max(16, triton.next_power_of_2(dim))
+    _score[batch * width, triton.cdiv(all_tiles, tiles)](
+        search.q, search.weights, search.lengths, out, *operands(search.index),
+        width, rows, search.ratio, tiles,
+        HEADS=heads, DIM=dim, HEAD_TILE=max(16, triton.next_power_of_2(heads)),
+        ROW_TILE=ROW_TILE, DIM_TILE=dim_tile, num_stages=STAGES if dim_tile <= 128 else 1,
+    )  # fmt: skip
+    return out
