@@ -1,0 +1,60 @@
+"""Turns a model's stack of mixed attention layers into checked arms."""
+
+import functools
+import random
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+import attnbench
+import attnbench_kernels
+from attnbench_kernels.mixed import mixed_attention
+from attnbench_suites._mixed.chase import Chase, plant
+from attnbench_suites._mixed.stack import Attention, Stack
+from attnbench_suites._models import Model
+
+_KV = attnbench.Metric("kv", "MiB")
+
+
+class MixedArms:
+    """Arms that share one full cache, which is built when the first of them is."""
+
+    def __init__(self, model: Model, context: int, storage: str, device: str) -> None:
+        self._stack = functools.partial(Stack, model, context, storage, device)
+        self._draw = random.Random(random.getrandbits(31))
+
+    def arm(self, attention: Attention | None = None, backend: str = "native") -> attnbench.Lazy:
+        """The indexer of `backend`, with its own attention or with the one given."""
+        attend = attention or functools.partial(mixed_attention, backend=backend)
+        return attnbench.Lazy(lambda: self._call(attend, backend))
+
+    def compare(self, arms: Mapping[str, Any]) -> attnbench.Comparison:
+        """The cell, open to `--kernel`."""
+        return attnbench.Comparison(arms, paths=attnbench_kernels.path_counts, adapt=self.arm)
+
+    @functools.cached_property
+    def _built(self) -> tuple[Stack, Chase]:
+        stack = self._stack()
+        return stack, plant(stack, self._draw)
+
+    def _call(self, attention: Attention, backend: str) -> attnbench.Call:
+        stack, chase = self._built
+        step = functools.partial(stack.step, attention=attention, backend=backend)
+        return attnbench.Call(
+            step,
+            (stack.q,),
+            bytes=stack.bytes_read,
+            reference=functools.partial(_expected, stack),
+            ids=lambda: chase.run(step),
+            expected_ids=chase.ids,
+            counters=lambda: {_KV: stack.cache.nbytes / 2**20},
+        )
+
+
+def _expected(stack: Stack, q: Tensor) -> attnbench.Expected:
+    exact, plain = (
+        stack.step(q, functools.partial(mixed_attention, backend=backend), backend)
+        for backend in ("reference", "materialized")
+    )
+    return attnbench.Expected(exact, plain)
