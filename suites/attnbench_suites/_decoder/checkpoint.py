@@ -1,0 +1,138 @@
+"""Reads a Llama-family checkpoint in the safetensors format."""
+
+import json
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnbench import InputError
+from attnbench_suites._decoder.weights import (
+    Block,
+    Heads,
+    Linear,
+    Weights,
+    qkv_sizes,
+    rotary_frequencies,
+)
+from attnbench_suites._models import Model, Shape
+
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_FIXED_ROPES = ("default", "linear", "llama3", "yarn")  # the others change with the length
+
+
+def read_config(folder: Path) -> Any:
+    """transformers' config, if the decoder computes what it describes."""
+    try:
+        from transformers import AutoConfig
+    except ImportError:
+        raise InputError("checkpoints need `pip install 'attnbench[transformers]'`") from None
+
+    # From bytes, since transformers' own reader fails on a file that an editor gave a BOM.
+    fields = json.loads((folder / "config.json").read_bytes())
+    if fields.get("model_type") not in _FAMILIES:
+        raise InputError(
+            f"the decoder loads {', '.join(_FAMILIES)} checkpoints, not "
+            f"{fields.get('model_type')}; give its config.json for that geometry on seeded weights"
+        )
+    if fields.get("quantization_config"):
+        raise InputError("its weights are quantised; give an f32, f16 or bf16 checkpoint")
+    config = AutoConfig.for_model(**fields)
+    rope = config.rope_parameters
+    if config.hidden_act != "silu":
+        raise InputError(f"its activation is {config.hidden_act}, and the decoder has only silu")
+    if rope["rope_type"] not in _FIXED_ROPES or rope.get("partial_rotary_factor", 1) != 1:
+        raise InputError(f"its RoPE is {rope}; the decoder has {', '.join(_FIXED_ROPES)}, unsplit")
+    return config
+
+
+def read(folder: Path, model: Model, dtype: torch.dtype, device: torch.device | str) -> Weights:
+    """The checkpoint's weights, with the products that share an input merged."""
+    config = read_config(folder)
+    from safetensors import SafetensorError, safe_open
+
+    files: dict[str, Any] = {}
+    with ExitStack() as stack:
+        for path in sorted(folder.glob("model*.safetensors")):
+            try:
+                file = stack.enter_context(safe_open(path, "pt"))
+            except (SafetensorError, OSError) as error:
+                raise InputError(f"cannot read {path.name} ({error}); download it again") from None
+            files |= dict.fromkeys(file.keys(), file)
+        return _Tensors(files, model, dtype, device).weights(config)
+
+
+class _Tensors:
+    """Hands each tensor out once, so that any left over shows a model that would be misread."""
+
+    def __init__(
+        self, files: dict[str, Any], model: Model, dtype: torch.dtype, device: torch.device | str
+    ) -> None:
+        self._left = {name: file for name, file in files.items() if "rotary_emb" not in name}
+        self._model, self._dtype, self._device = model, dtype, device
+
+    def weights(self, config: Any) -> Weights:
+        model = self._model
+        embedding = self._take("model.embed_tokens.weight", model.vocabulary, model.hidden)
+        head = embedding
+        if "lm_head.weight" in self._left or not config.tie_word_embeddings:
+            head = self._take("lm_head.weight", model.vocabulary, model.hidden)
+        blocks = tuple(
+            self._block(f"model.layers.{index}", layer.shape)
+            for index, layer in enumerate(model.layers)
+        )
+        norm = self._take("model.norm.weight", model.hidden)
+        if self._left:
+            raise InputError(f"it holds {min(self._left)}, which the decoder has no use for")
+        dim = model.shapes[0].qk_dim
+        frequencies, gain = _rotary(config, dim)
+        by_dim = {dim: frequencies.to(self._device)}
+        return Weights(model, embedding, blocks, norm, head, by_dim, gain, config.rms_norm_eps)
+
+    def _block(self, name: str, shape: Shape | None) -> Block:
+        assert shape, "these families have attention in every layer"
+        hidden, mlp = self._model.hidden, self._model.mlp
+        q, k, v = qkv_sizes(shape)
+        qk_norm = None
+        if f"{name}.self_attn.q_norm.weight" in self._left:
+            each = [self._take(f"{name}.self_attn.{x}_norm.weight", shape.qk_dim) for x in "qk"]
+            qk_norm = torch.stack(each)
+        heads = Heads(
+            shape,
+            self._take(f"{name}.input_layernorm.weight", hidden),
+            self._merged(f"{name}.self_attn", hidden, q=q, k=k, v=v),
+            self._merged(f"{name}.self_attn", q, o=hidden),
+            qk_norm,
+        )
+        return Block(
+            heads,
+            self._take(f"{name}.post_attention_layernorm.weight", hidden),
+            self._merged(f"{name}.mlp", hidden, gate=mlp, up=mlp),
+            self._merged(f"{name}.mlp", mlp, down=hidden),
+        )
+
+    def _merged(self, module: str, columns: int, **rows: int) -> Linear:
+        parts = {f"{module}.{part}_proj": count for part, count in rows.items()}
+        matrix = torch.cat([self._take(f"{part}.weight", n, columns) for part, n in parts.items()])
+        if not any(f"{part}.bias" in self._left for part in parts):
+            return matrix, None
+        return matrix, torch.cat([self._take(f"{part}.bias", n) for part, n in parts.items()])
+
+    def _take(self, name: str, *size: int) -> Tensor:
+        if name not in self._left:
+            raise InputError(f"no model*.safetensors file holds {name}; is a shard missing?")
+        tensor = self._left.pop(name).get_tensor(name)
+        if tensor.shape != size:
+            raise InputError(f"{name} is {list(tensor.shape)}, but config.json gives {list(size)}")
+        return tensor.to(self._device, self._dtype)
+
+
+def _rotary(config: Any, dim: int) -> tuple[Tensor, float]:
+    kind = config.rope_parameters["rope_type"]
+    if kind == "default":
+        return rotary_frequencies(dim, config.rope_parameters["rope_theta"]), 1.0
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    return ROPE_INIT_FUNCTIONS[kind](config)

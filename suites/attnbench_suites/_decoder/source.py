@@ -1,0 +1,91 @@
+"""Where a decoder's weights come from: a checkpoint, or a seed and a geometry."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import attnbench
+from attnbench import InputError
+from attnbench_suites import _models
+from attnbench_suites._decoder import checkpoint, weights
+
+KINDS = ("checkpoint", "seeded", "seeded-small")
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+_HUB_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "model*.safetensors"]
+
+
+@dataclass(frozen=True)
+class Source:
+    """All that decides a decoder's weights."""
+
+    model: _models.Model
+    folder: Path | None  # None: seeded weights
+    dtype: str
+    device: str
+
+    @property
+    def label(self) -> str:
+        if self.folder:
+            return f"{self.model.name}, {self.dtype}"
+        layers = len(self.model.layers)
+        return f"{self.model.name}, {self.dtype}, {layers} layers, seeded weights (geometry only)"
+
+    def load(self) -> weights.Weights:
+        dtype = DTYPES[self.dtype]
+        attnbench.require_memory(weights.parameter_count(self.model) * dtype.itemsize, self.device)
+        if self.folder is None:
+            return weights.seeded(self.model, dtype, self.device)
+        try:
+            return checkpoint.read(self.folder, self.model, dtype, self.device)
+        except InputError as error:
+            raise InputError(f"model {self.model.name}: {error}") from None
+
+
+def default_kind(model: str, device: str) -> str:
+    """Real weights where the name has any. Few hosts could hold a preset, so it is cut down."""
+    path = Path(model.strip()).expanduser()
+    named_only = model.strip().lower() in _models.PRESETS or path.is_file()
+    if not named_only and (not path.is_dir() or any(path.glob("*.safetensors"))):
+        return "checkpoint"
+    return "seeded-small" if device == "cpu" else "seeded"
+
+
+def default_dtype(model: str, device: str) -> str:
+    """Most CPUs are slow in the narrow types."""
+    return "f32" if device == "cpu" else _models.load(model).dtype
+
+
+def find(name: str, device: str, kind: str | None = None, dtype: str | None = None) -> Source:
+    """What `--model` names, downloaded if need be."""
+    model = _models.load(name)
+    kind, dtype = kind or default_kind(name, device), dtype or default_dtype(name, device)
+    for option, value, allowed in (("weights", kind, KINDS), ("dtype", dtype, DTYPES)):
+        if value not in allowed:
+            raise InputError(f"{option} {value!r} is not valid; use one of {', '.join(allowed)}")
+    if kind != "checkpoint":
+        return Source(
+            weights.small(model) if kind == "seeded-small" else model, None, dtype, device
+        )
+    if default_kind(name, device) != kind:
+        raise InputError(f"model {name} has no safetensors; give a checkpoint folder or a Hub id")
+    folder = Path(name.strip()).expanduser()
+    return Source(model, folder if folder.is_dir() else _download(name.strip()), dtype, device)
+
+
+def _download(repository: str) -> Path:
+    import huggingface_hub
+
+    try:
+        # Refuses another architecture before fetching its gigabytes.
+        checkpoint.read_config(
+            Path(huggingface_hub.hf_hub_download(repository, "config.json")).parent
+        )
+        return Path(huggingface_hub.snapshot_download(repository, allow_patterns=_HUB_FILES))
+    except InputError as error:
+        raise InputError(f"model {repository}: {error}") from None
+    except Exception as error:  # the types differ with the client's version and its transport
+        raise InputError(
+            f"model {repository}: the download failed ({type(error).__name__}); try again, or "
+            "give a local copy"
+        ) from None

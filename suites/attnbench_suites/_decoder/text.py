@@ -1,0 +1,79 @@
+"""Between text and token ids."""
+
+import json
+import random
+from collections.abc import Callable
+from typing import Any
+
+from attnbench import InputError
+from attnbench_suites._decoder.source import Source
+
+
+class Bytes:
+    """Seeded weights have no language: text goes in as its bytes, and ids come out as numbers."""
+
+    stop: frozenset[int] = frozenset()
+
+    def __init__(self, source: Source) -> None:
+        self._vocabulary = source.model.vocabulary
+
+    def encode(self, text: str, chat: bool = False) -> list[int]:
+        return [byte % self._vocabulary for byte in text.encode(errors="replace")]
+
+    def stream(self, prompt: list[int]) -> Callable[[int], str]:
+        """A function from each new id to the text that it completes."""
+        return lambda token: f" {token}"
+
+    def filler(self, count: int) -> list[int]:
+        """A prompt of this many ids, the same on every call."""
+        return random.Random(0).choices(range(self._vocabulary), k=count)
+
+
+class Tokens(Bytes):
+    """A checkpoint's own tokenizer."""
+
+    def __init__(self, source: Source) -> None:
+        from transformers import AutoTokenizer
+
+        assert source.folder
+        self._name = source.model.name
+        try:
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(source.folder)
+            settings = source.folder / "generation_config.json"
+            ends = (
+                json.loads(settings.read_bytes()).get("eos_token_id") if settings.exists() else []
+            )
+        except (OSError, ValueError) as error:
+            cause = str(error).strip().splitlines()[0]
+            raise InputError(f"model {self._name}: cannot load its tokenizer ({cause})") from None
+        listed = [*(ends if isinstance(ends, list) else [ends]), self._tokenizer.eos_token_id]
+        self.stop = frozenset(token for token in listed if token is not None)
+
+    def encode(self, text: str, chat: bool = False) -> list[int]:
+        text = text.encode(errors="replace").decode()  # the tokenizer rejects a lone surrogate
+        if chat:
+            if not self._tokenizer.chat_template:
+                raise InputError(f"model {self._name} has no chat template; leave --chat out")
+            text = self._tokenizer.apply_chat_template(
+                [{"role": "user", "content": text}], add_generation_prompt=True, tokenize=False
+            )
+        return self._tokenizer.encode(text, add_special_tokens=not chat, verbose=False)
+
+    def stream(self, prompt: list[int]) -> Callable[[int], str]:
+        from tokenizers.decoders import DecodeStream
+
+        # Some tokenizers drop the space before a text's first word, so it must not look first.
+        decoding = DecodeStream(prompt[-4:], skip_special_tokens=True)
+        return lambda token: decoding.step(self._tokenizer.backend_tokenizer, token) or ""
+
+    def filler(self, count: int) -> list[int]:
+        """English prose that needs no download: the language reference that Python ships."""
+        from pydoc_data.topics import topics
+
+        prose = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
+        ids = self.encode(prose[: 16 * count])
+        return (ids * -(-count // len(ids)))[:count]
+
+
+def text_of(source: Source) -> Bytes:
+    return Tokens(source) if source.folder else Bytes(source)

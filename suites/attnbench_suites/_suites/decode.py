@@ -1,0 +1,18 @@
+"""How much faster does a whole model decode with fused paged attention, and is prefill the same?"""
+
+import attnbench
+from attnbench_suites._generations import MODEL_AXES, Generations, Task
+
+
+@attnbench.suite(
+    model=["llama-3.1-8b", "gemma-4-31b"],
+    **MODEL_AXES,
+    context=lambda device: [256, 1024] if device == "cpu" else [2048, 8192, 32768],
+    tokens=32,
+)
+def decode(
+    model: str, weights: str, dtype: str, context: int, tokens: int, device: str
+) -> attnbench.Comparison:
+    cell = Generations(Task.of(model, weights, dtype, device, context, tokens))
+    arms = {name: cell.whole(name) for name in ("fallback", "materialized", "native")}
+    return cell.compare(arms, adapt=cell.whole)
