@@ -61,7 +61,7 @@ def generate(
     if not given:
         raise InputError("the prompt is empty; give some text, or --context N")
     engine.load(engine.blocks_for(len(given), tokens))
-    _note(f"model: {engine.source.label}; KV {engine.cache.storage} on {engine.source.device}")
+    _note(f"model: {engine.description}")
 
     spell, tally = engine.text.stream(given), Tally()
     began = prepared = perf_counter()

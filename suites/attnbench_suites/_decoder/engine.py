@@ -1,7 +1,7 @@
 """A loaded model that takes prompts: what `generate` and `serve` share."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Generator
 from dataclasses import dataclass
 
 import torch
@@ -76,6 +76,10 @@ class Engine:
     def cache(self) -> PagedCache:
         return self._targets[0].sequence.cache
 
+    @property
+    def description(self) -> str:
+        return f"{self.source.label}; KV {self.cache.storage} on {self.source.device}"
+
     def paths(self) -> Counter[str]:
         """Attention calls by path. Another thread may be generating meanwhile."""
         copies = (Counter(dict(decoder.paths)) for decoder in self._targets + self._drafts)
@@ -87,7 +91,7 @@ class Engine:
 
     def generate(
         self, prompt: list[int], count: int, stop: Collection[int] = (), slot: int = 0
-    ) -> Iterator[Round | None]:
+    ) -> Generator[Round | None, None, None]:
         """Yields None after each piece of preparation, then the rounds. Closing frees its pages."""
         target = self._targets[slot]
         decoders = [target, *self._drafts[slot : slot + 1]]

@@ -1,0 +1,1 @@
+"""The decoder behind the completions route of the OpenAI API."""
