@@ -1,0 +1,1 @@
+"""`attnbench verify`: a conformance matrix for a paged attention kernel."""
