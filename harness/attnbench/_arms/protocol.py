@@ -35,12 +35,12 @@ class Limits:
     timeout: float  # seconds for one step of one arm
     deadline: float = math.inf  # time.time() at which the budget is spent
 
-    def seconds(self) -> float:
-        """How long the next step may take. After a time-out, call it again to learn whose it was."""
+    def seconds(self, at_least: float = 0.0) -> float:
+        """How long the next step may take. After a time-out, ask again: it may be the budget's."""
         left = self.deadline - time.time()
         if left <= 0:
             raise BudgetSpent
-        return min(self.timeout, left)
+        return min(max(self.timeout, at_least), left)
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,7 @@ class Workload:
     reference: called with no arguments; gives an `Expected` or the exact output.
     tie: called with the baseline's ids when this arm's differ. It says whether rounding explains
         every disagreement, and gives the evidence in a line.
+    check: called once a run, after the samples; says how the arm is wrong, or gives None.
     """
 
     run: Callable[[], Any]
@@ -77,6 +78,7 @@ class Workload:
     reference: Callable[[], Any] | None = None
     expected_ids: Sequence[int] | None = None
     tie: Callable[[Sequence[int]], tuple[bool, str]] | None = None
+    check: Callable[[], str | None] | None = None
     counters: Callable[[], Readings] | None = None
     lossy: bool = False
 

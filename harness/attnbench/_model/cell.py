@@ -37,7 +37,7 @@ def show(value: Value) -> str:
 
 
 def coerce(axis: str, text: str, examples: Sequence[object] = ()) -> Value:
-    """Read a typed value as the kind that the axis holds; with no examples, as what it looks like."""
+    """Read a typed value as the kind that the axis holds, or else as what it looks like."""
     kinds = {type(example) for example in examples}
     if text in examples or kinds == {str}:
         return text

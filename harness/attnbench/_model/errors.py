@@ -9,6 +9,10 @@ class InputError(ValueError):
     """A user's mistake. Its message is shown without a traceback, and the exit status is 2."""
 
 
+class NoCuda(InputError):
+    """A GPU is present, but the installed torch cannot use it."""
+
+
 class Unsupported(NotImplementedError):
     """This arm or cell cannot run here. The message says why; it is not a failure."""
 

@@ -52,11 +52,13 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
             return kind(**fields)
         except TypeError:
             raise ValueError(f"{where} lacks some of {', '.join(hints)}") from None
-    elif isinstance(kind, type) and issubclass(kind, Enum) and value in list(kind):
-        return kind(value)
-    elif type(value) is kind or (kind is float and type(value) is int):
+    elif type(value) is kind or (kind is float and type(value) is int) or _names_one(value, kind):
         return kind(value)
     raise ValueError(f"{where} cannot be {value!r:.60}")
+
+
+def _names_one(value: Any, kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Enum) and value in list(kind)
 
 
 @cache

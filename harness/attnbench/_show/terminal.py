@@ -8,10 +8,11 @@ from rich.console import Console
 from rich.table import Table as Grid
 from rich.text import Text
 
+from attnbench._model.plan import LOOKS, Plan
 from attnbench._model.record import Record, Table
 from attnbench._model.row import Row
 from attnbench._show.tables import detail_table, verdict_table
-from attnbench._show.words import finding, notes, number
+from attnbench._show.words import finding, notes, number, plural
 
 _STYLES = {
     **dict.fromkeys(("faster", "bitwise", "ids"), "green"),
@@ -81,3 +82,13 @@ def _paths(rows: Sequence[Row]) -> list[str]:
         if row.path:
             paths.setdefault(row.arm, {})[row.path] = None
     return [f"{arm} ran {' | '.join(own)}" for arm, own in paths.items()]
+
+
+def print_plan(plan: Plan, devices: Sequence[str]) -> None:
+    out, cells = console(), plan.own_cells
+    runs = f"{plan.runs} runs each" if plan.runs else f"{LOOKS[0]} to {LOOKS[-1]} runs each"
+    arms = f"arms {', '.join(plan.arms)}" if plan.arms else "all arms"
+    where = ", ".join(filter(None, devices)) or "a cluster"
+    say(out, f"{plan.suite}: {plural(len(cells), 'cell')}, {runs}, {arms}, on {where}", "bold")
+    for cell in cells:
+        say(out, f"  {cell}")

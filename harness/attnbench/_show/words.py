@@ -11,6 +11,8 @@ from attnbench._model.record import Record
 from attnbench._model.row import Row, Speedup, Verdict
 
 _MOST_ARMS_NAMED = 6
+# meta.json has the version of everything that was imported.
+_SHOWN = ("attnbench", "python", "torch", "cuda", "cudnn", "triton", "numba", "transformers")
 
 
 def number(value: float) -> str:
@@ -128,7 +130,7 @@ def conditions(record: Record) -> list[tuple[str, str]]:
     lines += [
         ("Timer", ", ".join(dict.fromkeys(timers))),
         ("Method", f"{order}, {runs}, margin {plan.margin * 100:g}%, seed {show(plan.seed)}"),
-        ("Versions", ", ".join(f"{name} {version}" for name, version in meta.versions.items())),
+        ("Versions", ", ".join(f"{n} {meta.versions[n]}" for n in _SHOWN if n in meta.versions)),
         ("Switches", ", ".join(f"{name}={value}" for name, value in meta.switches.items())),
         ("Commit", meta.commit or ""),
         ("Sources", meta.sources),

@@ -1,0 +1,5 @@
+"""`python -m attnbench`."""
+
+from attnbench._cli.main import main
+
+main()

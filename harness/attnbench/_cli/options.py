@@ -1,0 +1,115 @@
+"""The options that every measuring command takes."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+from attnbench._model.cell import Cell
+from attnbench._model.errors import InputError
+from attnbench._model.plan import MAX_RUNS, MIN_RUNS, Plan
+from attnbench._model.quantities import parse_share
+
+
+def _option(*names: str, value: str, text: str) -> Any:
+    return typer.Option(*names, metavar=value, help=text, show_default=False)
+
+
+_Text = str | None
+_Texts = list[str] | None
+
+
+@dataclass(frozen=True)
+class Options:
+    """As typed, so that a journal can keep them."""
+
+    context: Annotated[_Texts, _option(value="2k,8k", text="Keys in the cache.")] = None
+    width: Annotated[_Texts, _option(value="1,4", text="Query tokens per step.")] = None
+    batch: Annotated[_Texts, _option(value="1,16", text="Sequences per step.")] = None
+    model: Annotated[
+        _Texts, _option(value="NAME|PATH", text="A preset, config.json, folder or Hub id.")
+    ] = None
+    axes: Annotated[_Texts, _option("--set", value="AXIS=V1,V2", text="Any axis's values.")] = None
+    arms: Annotated[_Text, _option(value="A,B", text="Only these arms.")] = None
+    baseline: Annotated[
+        _Text, _option(value="ARM", text="The arm to compare with. Default: the first.")
+    ] = None
+    runs: Annotated[
+        int | None, _option(value="N", text="Exactly N runs, 3 or more. Default: until decided.")
+    ] = None
+    margin: Annotated[
+        str, _option(value="2%", text="Differences within it count as the same. Default: 2%.")
+    ] = "2%"
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Require equal token ids; a tie differs.")
+    ] = False
+    seed: Annotated[int, _option(value="N", text="Seeds every run's inputs. Default: 0.")] = 0
+    budget: Annotated[
+        _Text, _option(value="30m", text="Go on this long at most, then keep what is decided.")
+    ] = None
+    timeout: Annotated[
+        str, _option(value="5m", text="An arm silent for this long has hung. Default: 5m.")
+    ] = "5m"
+    device: Annotated[
+        _Text, _option(value="cpu|cuda|cuda:0,cuda:1", text="Default: the first GPU, or the CPU.")
+    ] = None
+    slurm: Annotated[_Text, _option(value="PARTITION", text="Send the cells to a cluster.")] = None
+    shard: Annotated[_Text, _option(value="I/N", text="Every Nth cell, from the Ith.")] = None
+    out: Annotated[
+        _Text, _option(value="DIR", text="The record's folder. Default: a new one in results/.")
+    ] = None
+    resume: Annotated[_Text, _option(value="DIR", text="Finish this unfinished record.")] = None
+    samples: Annotated[bool, typer.Option("--samples", help="Also write samples.csv.")] = False
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the work and stop.")] = False
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False
+
+    def given(self) -> dict[str, list[str]]:
+        """The axis values on the command line."""
+        named = ("context", "width", "batch", "model")
+        pairs = [(name, text) for name in named for text in getattr(self, name) or ()]
+        for setting in self.axes or ():
+            name, equals, text = setting.partition("=")
+            if not equals or not name.strip():
+                raise InputError(f"--set {setting}: write AXIS=V1,V2")
+            pairs.append((name.strip(), text))
+        given: dict[str, list[str]] = {}
+        for name, text in pairs:
+            given.setdefault(name, []).extend(split(text, f"axis {name}"))
+        return given
+
+    def plan(self, suite: str, cells: Sequence[Cell], patience: float) -> Plan:
+        if self.runs is not None and not MIN_RUNS <= self.runs <= MAX_RUNS:
+            raise InputError(
+                f"--runs {self.runs}: give {MIN_RUNS} to {MAX_RUNS:,}. "
+                f"Fewer than {MIN_RUNS} runs cannot tell a difference from noise"
+            )
+        unbounded = self.runs or self.budget
+        return Plan(
+            suite,
+            tuple(cells),
+            arms=None if self.arms is None else tuple(split(self.arms, "--arms")),
+            baseline=self.baseline,
+            runs=self.runs,
+            margin=parse_share(self.margin),
+            seed=self.seed,
+            strict=self.strict,
+            cell_seconds=None if unbounded else round(patience / max(len(cells), 1), 3),
+            shard=self._shard(),
+        )
+
+    def _shard(self) -> tuple[int, int] | None:
+        if self.shard is None:
+            return None
+        match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", self.shard.strip())
+        if not match or not 1 <= int(match[1]) <= int(match[2]):
+            raise InputError(f"--shard {self.shard}: write I/N with I from 1 to N, such as 2/4")
+        return int(match[1]), int(match[2])
+
+
+def split(text: str, what: str) -> list[str]:
+    values = [value.strip() for value in text.split(",") if value.strip()]
+    if not values:
+        raise InputError(f"{what} has no value")
+    return values

@@ -1,0 +1,184 @@
+"""One sitting of a measuring command: plan or resume, measure, write the record, show it."""
+
+import itertools
+import json
+import math
+import os
+import re
+import shlex
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+
+from attnbench._arms.protocol import BudgetSpent, Limits, Outline, Source, Stage
+from attnbench._cli.measuring import Invocation, resume_hint
+from attnbench._cli.progress import progress
+from attnbench._judge.summary import exit_status, summarize
+from attnbench._model.errors import Exit, InputError, NoCuda
+from attnbench._model.quantities import parse_duration
+from attnbench._model.record import Meta, Record
+from attnbench._model.row import Row
+from attnbench._record.assemble import assemble
+from attnbench._record.journal import Header, Journal
+from attnbench._record.read import read_record
+from attnbench._record.resume import check_unchanged
+from attnbench._record.scrub import scrub
+from attnbench._record.write import claim, write_record, write_samples
+from attnbench._schedule.local import run_locally
+from attnbench._schedule.shift import Sweep
+from attnbench._show.documents import plan_document, record_document
+from attnbench._show.terminal import console, print_plan, print_record, say
+from attnbench._watch.device import Device, choose, cpu
+from attnbench._watch.git import describe
+
+
+@dataclass(frozen=True)
+class Measured:
+    status: Exit
+    folder: Path | None = None  # None after --dry-run
+
+
+def measure(
+    source: Source,
+    options: Invocation,
+    amend: Callable[[Record], Record] = lambda record: record,
+    quiet: bool = False,
+) -> Measured:
+    """`amend` may add to the record once the stages have closed. `quiet` leaves it unprinted."""
+    options.plan(source.name, (), source.patience)  # bad options are refused before any wait
+    budget = parse_duration(options.budget) if options.budget else math.inf
+    limits = Limits(parse_duration(options.timeout), time.time() + budget)
+    with ExitStack() as stack:
+        stages, outline = _set_stages(source, options, limits, stack)
+        plan = options.plan(source.name, outline.cells, source.patience)
+        device = next(iter(stages))
+        if options.dry_run:
+            _show_plan(Meta(plan, outline.question), list(stages), options.as_json)
+            return Measured(Exit.FINE)
+        if options.resume:
+            journal = Journal(folder := Path(options.resume))
+            check_unchanged(journal, plan, device, stages[device].provenance())
+            # A new budget may buy undecided cells more runs; the lack of one takes none away.
+            meta = journal.header().meta
+            meta = replace(meta, plan=plan) if options.budget else meta
+        else:
+            meta = _new_meta(Meta(plan, outline.question), options)
+            claim(folder := Path(options.out or _new_folder(plan.suite, device)))
+            journal = Journal(folder)
+            journal.begin(Header(meta, options.stored, os.getcwd()))
+        stack.enter_context(journal.held())
+        sweep = Sweep(meta.plan, journal, limits, options.samples)
+        interrupted = _run(sweep, source, stages, options)
+        record, outcomes = assemble(meta, journal.entries())
+        if options.samples:
+            write_samples(folder, outcomes)
+        record, rows = write_record(folder, record if interrupted else amend(record))
+    if record.meta.complete:
+        journal.remove()
+    if not quiet:
+        show(record, rows, folder, options.as_json)
+    if not record.meta.complete:
+        print(f"To finish it: {resume_hint(options, folder)}", file=sys.stderr)
+    return Measured(Exit.INTERRUPTED if interrupted else exit_status(rows), folder)
+
+
+def show(record: Record, rows: list[Row], folder: Path, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(record_document(record, rows, folder), indent=1))
+    else:
+        print_record(record, rows)
+        say(console(), f"\nRecord: {folder}")
+
+
+def show_finished(folder: Path, as_json: bool) -> Exit:
+    """Resuming a complete record only shows it."""
+    record = read_record(folder)
+    if not record.meta.complete:
+        raise InputError(f"{folder} cannot be resumed: its .journal folder is gone")
+    rows = summarize(record)
+    show(record, rows, folder, as_json)
+    return exit_status(rows)
+
+
+def _set_stages(
+    source: Source, options: Invocation, limits: Limits, stack: ExitStack
+) -> tuple[dict[Device, Stage], Outline]:
+    def on(devices: list[Device]) -> tuple[dict[Device, Stage], Outline]:
+        stages = {device: source.start(device, limits) for device in devices}
+        for stage in stages.values():
+            stack.callback(stage.close)
+        outline = stages[devices[0]].outline(options.given())
+        if not outline.cells:
+            raise InputError(f"{source.name} has no cells: one of its axes has no values")
+        return stages, outline
+
+    try:
+        if options.slurm:
+            from attnbench._schedule.slurm import node_device
+
+            return on([node_device(options.device)])
+        return on(choose(options.device))
+    except NoCuda as error:
+        if options.device:
+            raise
+        print(f"attnbench: measuring on the CPU. {error}", file=sys.stderr)
+        return on([cpu()])
+    except BudgetSpent:
+        raise InputError(f"--budget {options.budget} ran out while loading the suite") from None
+
+
+def _run(sweep: Sweep, source: Source, stages: dict[Device, Stage], options: Invocation) -> bool:
+    """Whether the user interrupted it."""
+    try:
+        with progress(sweep.plan, sweep.history(), sweep.limits) as done:
+            if options.slurm:
+                from attnbench._schedule.slurm import run_on_cluster
+
+                run_on_cluster(sweep, source, options.slurm, next(iter(stages)).kind, done)
+            else:
+                run_locally(sweep, stages, done)
+    except KeyboardInterrupt:
+        return True
+    except (InputError, OSError):
+        folder = sweep.journal.folder.parent
+        if sweep.journal.entries():
+            print(f"The finished jobs are kept: {resume_hint(options, folder)}", file=sys.stderr)
+        else:  # so that the corrected command can take the same --out
+            sweep.journal.remove()
+            with suppress(OSError):
+                folder.rmdir()
+        raise
+    return False
+
+
+def _new_meta(meta: Meta, options: Invocation) -> Meta:
+    return replace(
+        meta,
+        command=shlex.join(map(scrub, options.line)),
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        versions={"attnbench": version("attnbench")},
+        commit=describe(Path.cwd()),
+    )
+
+
+def _new_folder(suite: str, device: Device) -> Path:
+    word = re.sub(r"[^\w.-]+", "-", suite).strip("-.")[:60]
+    stem = f"{datetime.now():%Y%m%d-%H%M%S}-{word}-{device.slug}"
+    Path("results").mkdir(exist_ok=True)
+    for count in itertools.count(1):
+        with suppress(FileExistsError):
+            (folder := Path("results", stem + f"-{count}" * (count > 1))).mkdir()
+            break
+    return folder
+
+
+def _show_plan(meta: Meta, devices: list[Device], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(plan_document(meta, devices), indent=1))
+    else:
+        print_plan(meta.plan, [device.name for device in devices])

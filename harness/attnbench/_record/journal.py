@@ -1,0 +1,96 @@
+"""The journal of an unfinished sweep: a line per job, so that resuming is replaying it.
+
+It may hold this machine's paths, so git ignores it, and it goes when the sweep is complete.
+"""
+
+import json
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from attnbench._arms.protocol import Provenance
+from attnbench._model.errors import InputError
+from attnbench._model.outcome import Outcome
+from attnbench._model.record import Meta
+from attnbench._record.codec import decode, encode
+from attnbench._record.write import replace_file
+
+
+@dataclass(frozen=True)
+class Header:
+    """What is known before the first job."""
+
+    meta: Meta
+    invocation: str  # JSON: the command's name and its arguments
+    directory: str  # where it was typed
+
+
+@dataclass(frozen=True)
+class Entry:
+    device: str
+    outcome: Outcome
+    provenance: Provenance | None = None  # only where it has changed
+
+
+class Journal:
+    def __init__(self, record: Path) -> None:
+        self.folder = record / ".journal"
+
+    @property
+    def exists(self) -> bool:
+        return (self.folder / "header.json").is_file()
+
+    def begin(self, header: Header) -> None:
+        try:
+            self.folder.mkdir()
+        except FileExistsError:
+            raise InputError(f"another sweep is writing to {self.folder.parent}") from None
+        (self.folder / ".gitignore").write_text("*\n")
+        replace_file(self.folder / "header.json", json.dumps(encode(header)))
+
+    def header(self) -> Header:
+        try:
+            return decode(Header, json.loads((self.folder / "header.json").read_text("utf-8")))
+        except (OSError, ValueError) as error:
+            raise InputError(f"{self.folder.parent} has no journal to resume: {error}") from None
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        try:
+            with FileLock(self.folder / "lock", blocking=False):
+                yield
+        except Timeout:
+            raise InputError(f"another sweep is writing to {self.folder.parent}") from None
+
+    def writer(self) -> "Writer":
+        """Each writer has a file of its own, so none ever appends to a torn line."""
+        return Writer(self.folder / f"{uuid.uuid4().hex}.jsonl")
+
+    def entries(self) -> list[Entry]:
+        """Every whole line, by run. Where a job was done twice, the first counts."""
+        found: dict[object, Entry] = {}
+        for file in sorted(self.folder.glob("*.jsonl"), key=lambda file: file.stat().st_mtime):
+            for number, line in enumerate(file.read_bytes().split(b"\n")[:-1], 1):
+                try:
+                    entry = decode(Entry, json.loads(line))
+                except ValueError as error:
+                    raise InputError(f"{file}, line {number}, is damaged: {error}") from None
+                found.setdefault((entry.outcome.cell, entry.outcome.run), entry)
+        return sorted(found.values(), key=lambda entry: entry.outcome.run)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+@dataclass(frozen=True)
+class Writer:
+    path: Path
+
+    def add(self, entry: Entry) -> None:
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(encode(entry)) + "\n")

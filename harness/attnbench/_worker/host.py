@@ -1,0 +1,201 @@
+"""The requests that a worker answers: load a suite, build a run, and drive its arms."""
+
+import gc
+import importlib
+import inspect
+import random
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from attnbench._arms.protocol import Array, Evidence, Offer, Outline, Provenance
+from attnbench._declare.arms import Call, Comparison, Lazy, Workload
+from attnbench._declare.loading import load_file, load_function
+from attnbench._declare.seeding import seed_all
+from attnbench._declare.suite import Suite
+from attnbench._model.errors import InputError, NoCuda, unknown
+from attnbench._model.metric import Metric
+from attnbench._model.outcome import WHOLE_CELL, Identity
+from attnbench._model.plan import Job
+from attnbench._worker.call import OpenCall
+from attnbench._worker.outputs import to_arrays
+from attnbench._worker.run import Run
+from attnbench._worker.sources import Imports
+from attnbench._worker.trees import Redirect
+from attnbench._worker.workload import OpenWorkload
+
+
+@dataclass(frozen=True)
+class Target:
+    """A suite, and the users' kernels to add to it."""
+
+    location: str  # a module's name, or the path of a .py file
+    function: str | None = None  # which of several suites there
+    kernels: tuple[tuple[str, str], ...] = ()  # (arm, FILE.py:FUNCTION)
+    redirect: Redirect | None = None
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A run's arms, and what the suite asks of them."""
+
+    names: tuple[str, ...]
+    exclusive: bool
+    same_path: bool
+    require: Identity | None
+
+
+class Host:
+    def __init__(self) -> None:
+        self._imports = Imports()
+        self._device = "cpu"
+        self._kernels: dict[str, Callable[..., Any]] = {}
+        self._paths: dict[Any, dict[str, str]] = {}  # by cell and arm; observing them is slow
+        self._read_rate: float | None = None
+        self._drop_run()
+
+    def load(self, target: Target, device: str, probe: bool) -> None:
+        """`probe` checks that torch can use the GPU; a cluster's login node has none to check."""
+        self._device, self._paths = device, {}
+        sys.path.append(str(Path.cwd()))
+        if target.redirect:
+            target.redirect.install(kept=target.location)
+        if target.location.endswith(".py"):
+            module = load_file(Path(target.location))
+        else:
+            module = importlib.import_module(target.location)
+            self._imports.packages.add(target.location.partition(".")[0])
+        self._suite = _only_suite(vars(module), target)
+        self._question = inspect.getdoc(self._suite.function) or inspect.getdoc(module) or ""
+        locate = target.redirect.function if target.redirect else str
+        self._kernels = {name: load_function(locate(spec)) for name, spec in target.kernels}
+        torch = sys.modules.get("torch")
+        if probe and torch and not torch.cuda.is_available():
+            raise NoCuda(
+                f"torch {torch.__version__} cannot use this GPU. "
+                "Install a CUDA build that suits the driver, or pass --device cpu"
+            )
+        gc.freeze()  # so that collecting between runs does not walk all of torch
+
+    def outline(self, given: Mapping[str, Sequence[str]]) -> Outline:
+        question = " ".join(self._question.split("\n\n")[0].split())
+        return Outline(question, self._suite.cells(self._device, given))
+
+    def begin(self, job: Job) -> Listing:
+        self._drop_run()
+        self._run = Run(job, self._device, self._paths.setdefault(job.cell, {}))
+        gc.collect()
+        if self._run.cuda:
+            from attnbench._worker.cuda import fresh_allocations
+
+            self._spacer = fresh_allocations(random.SystemRandom())
+        seeded = {"torch", "numpy"} & sys.modules.keys()
+        built = self._build(job)
+        if seeded != {"torch", "numpy"} & sys.modules.keys():  # it imported one just now, unseeded
+            built = self._build(job)
+        comparison = self._run.comparison = self._with_kernels(_comparison(built))
+        require = Identity(comparison.require) if comparison.require else None
+        return Listing(tuple(comparison.arms), comparison.exclusive, comparison.same_path, require)
+
+    def open(self, name: str) -> Offer:
+        arm = self._run.comparison.arms[name]
+        seed_all(self._run.job.seed)  # what a lazy arm draws must not depend on the build order
+        while isinstance(arm, Lazy):
+            arm = arm.build()
+        if isinstance(arm, Workload):
+            self._open[name] = OpenWorkload(arm, self._run)
+        elif isinstance(arm, Call) or callable(arm):
+            self._open[name] = OpenCall(
+                name, arm if isinstance(arm, Call) else Call(arm), self._run
+            )
+        else:
+            raise InputError(
+                f"arm {name!r} is a {type(arm).__name__}. "
+                "Return something to call, such as lambda: f(x), not its result"
+            )
+        return self._open[name].offer
+
+    def prepare(self, name: str, timer: str) -> str:
+        return self._open[name].prepare(timer)
+
+    def sample(self, name: str) -> Mapping[Metric, float]:
+        return self._open[name].sample()
+
+    def evidence(self, name: str) -> Evidence:
+        evidence, self._outputs[name] = self._open[name].evidence()
+        if evidence.bytes and self._read_rate is None:
+            from attnbench._worker.memory import read_rate
+
+            self._read_rate = read_rate(self._run.where)
+        return evidence
+
+    def output(self, name: str) -> Sequence[Array]:
+        return to_arrays(self._outputs[name])
+
+    def tie(self, name: str, baseline_ids: Sequence[int]) -> tuple[bool, str]:
+        if name not in self._open:
+            self.open(name)
+        arm = self._open[name]
+        verdict = arm.tie(baseline_ids) if isinstance(arm, OpenWorkload) else (False, "")
+        del arm
+        self.close(name)
+        return verdict
+
+    def close(self, name: str) -> None:
+        """Arms that can coexist stay until the run ends, in case of a question about a tie."""
+        if self._run.comparison.exclusive:
+            self._open.pop(name, None)
+            self._run.forget()
+            gc.collect()
+
+    def provenance(self) -> Provenance:
+        return replace(self._imports.provenance(), read_rate=self._read_rate)
+
+    def synchronize(self) -> None:
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
+    def _drop_run(self) -> None:
+        self._open: dict[str, OpenCall | OpenWorkload] = {}
+        self._outputs: dict[str, Any] = {}
+        self._spacer: object = None
+
+    def _build(self, job: Job) -> Any:
+        seed_all(job.seed)
+        return self._suite.build(job.cell, self._device)
+
+    def _with_kernels(self, comparison: Comparison) -> Comparison:
+        arms, adapt = dict(comparison.arms), comparison.adapt
+        for name, kernel in self._kernels.items():
+            if adapt is None:
+                raise InputError("this suite takes no --kernel: its Comparison has no adapt=")
+            if name in arms:
+                raise InputError(f"--kernel {name}: the suite already has an arm of that name")
+            arms[name] = Lazy(lambda kernel=kernel: adapt(kernel))  # type: ignore[misc]
+        return replace(comparison, arms=arms)
+
+
+def _only_suite(names: Mapping[str, Any], target: Target) -> Suite:
+    suites = {name: value for name, value in names.items() if isinstance(value, Suite)}
+    if target.function:
+        if target.function not in suites:
+            raise unknown(f"suite in {target.location}", target.function, suites)
+        return suites[target.function]
+    if not suites:
+        raise InputError(f"{target.location} has no function decorated with @attnbench.suite")
+    if len(suites) > 1:
+        choices = ", ".join(f"{target.location}:{name}" for name in suites)
+        raise InputError(f"{target.location} holds several suites; name one of {choices}")
+    return next(iter(suites.values()))
+
+
+def _comparison(built: Any) -> Comparison:
+    comparison = built if isinstance(built, Comparison) else Comparison(built)
+    if not isinstance(comparison.arms, Mapping) or not comparison.arms:
+        raise InputError(f"a suite must return a dict from names to arms, not {built!r:.60}")
+    for name in comparison.arms:
+        if not isinstance(name, str) or name.strip() in ("", WHOLE_CELL):
+            raise InputError(f"{name!r} cannot name an arm; use a word")
+    return comparison

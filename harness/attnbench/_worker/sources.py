@@ -1,0 +1,74 @@
+"""Which code a worker has imported: digests of the measured files, versions of the installed."""
+
+import hashlib
+import os
+import platform
+import site
+import sys
+import sysconfig
+from functools import cache
+from pathlib import Path
+
+from attnbench._arms.protocol import Provenance
+from attnbench._model.cell import Value
+
+# Compilers write modules into caches; those are results, not sources.
+_GENERATED = ("/.cache/", "/.triton/", "/torchinductor_")
+
+
+def file_digest(path: str) -> str:
+    """The empty string for a file that cannot be read."""
+    try:
+        with open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    except OSError:
+        return ""
+
+
+@cache
+def _installed_roots() -> tuple[str, ...]:
+    roots = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    roots += filter(None, map(os.environ.get, ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")))
+    return tuple(
+        {os.path.join(form(root), "") for root in roots for form in (str, os.path.realpath)}
+    )
+
+
+@cache
+def is_measured(file: str) -> bool:
+    """Whether a file is somebody's work in progress, and not part of Python or of a library."""
+    installed = file.startswith(_installed_roots()) or "-packages/" in file
+    return os.path.isabs(file) and not installed and not any(part in file for part in _GENERATED)
+
+
+class Imports:
+    def __init__(self) -> None:
+        self.packages = {"attnbench"}  # measured even when installed, with NAME_* beside them
+        self._seen: set[str] = set()
+        self._files: dict[str, tuple[str, str]] = {}
+        self._versions = {"python": platform.python_version()}
+
+    def provenance(self) -> Provenance:
+        for name in sys.modules.keys() - self._seen:
+            self._seen.add(name)
+            self._note(name)
+        details: dict[str, Value] = {}
+        if torch := sys.modules.get("torch"):
+            details["threads"] = torch.get_num_threads()
+            if torch.cuda.is_initialized():
+                self._versions |= {"cuda": torch.version.cuda}
+                self._versions |= {"cudnn": str(torch.backends.cudnn.version())}
+        switches = {n: v for n, v in sorted(os.environ.items()) if n.startswith("ATTNBENCH_")}
+        return Provenance(dict(self._files), dict(self._versions), switches, details)
+
+    def _note(self, name: str) -> None:
+        # Not getattr: lazy modules import more of themselves when asked for a name they lack.
+        names = getattr(sys.modules.get(name), "__dict__", {})
+        file, version, top = names.get("__file__"), names.get("__version__"), name.partition(".")[0]
+        if not isinstance(file, str) or top in sys.stdlib_module_names or top.startswith("__"):
+            return
+        if is_measured(file) or {top, top.partition("_")[0]} & self.packages:
+            label = Path(file).name if top.startswith("_attnbench_file_") else top
+            self._files[file] = (label, file_digest(file))
+        elif name == top and isinstance(version, str) and not top.startswith("_"):
+            self._versions["cudnn-frontend" if top == "cudnn" else top] = str(version)
