@@ -1,0 +1,89 @@
+"""`attnbench exec`."""
+
+from typing import Annotated
+
+import typer
+
+from attnbench._cli.measuring import Invocation, measuring
+from attnbench._cli.options import _option, _Text, _Texts
+from attnbench._model.errors import Exit
+
+_FIGURE = "NAME=REGEX"
+
+
+@measuring
+def execute(
+    commands: Annotated[
+        _Texts, typer.Argument(help="Each in quotes.", metavar="COMMAND...", show_default=False)
+    ] = None,
+    env: Annotated[_Texts, _option(value="NAME=A,B", text="An arm for each value.")] = None,
+    rate: Annotated[_Texts, _option(value=_FIGURE, text="A metric; higher is better.")] = None,
+    time: Annotated[_Texts, _option(value=_FIGURE, text="A metric; lower is better.")] = None,
+    count: Annotated[_Texts, _option(value=_FIGURE, text="A counter, or memory.")] = None,
+    main: Annotated[
+        _Text, _option(value="NAME", text="The metric that gates. Default: the first rate or time.")
+    ] = None,
+    ids: Annotated[_Text, _option(value="REGEX", text="Token ids, to compare.")] = None,
+    path: Annotated[
+        _Texts, _option(value="REGEX", text="Proves what ran. Once, or once for each arm.")
+    ] = None,
+    name: Annotated[_Texts, _option(value="A,B", text="The arms' names, in order.")] = None,
+    lossy: Annotated[_Texts, _option(value="ARM", text="Its ids may differ.")] = None,
+    shell: Annotated[bool, typer.Option("--shell", help="Run commands through /bin/sh.")] = False,
+    warmup: Annotated[int | None, _option(value="N", text="Untimed runs first.")] = None,
+    setup: Annotated[_Texts, _option(value="COMMAND", text="Before each run of each arm.")] = None,
+    cleanup: Annotated[_Texts, _option(value="COMMAND", text="After it, however it went.")] = None,
+    wait_quiet: Annotated[
+        _Text, _option(value="1m", text="Before each run, wait this long at most for a quiet host.")
+    ] = None,
+    server: Annotated[
+        bool, typer.Option("--server", help="The commands start servers that listen on {port}.")
+    ] = False,
+    url: Annotated[
+        _Texts, _option("--url", value="URL", text="A running server as an arm.")
+    ] = None,
+    tokens: Annotated[
+        int | None, _option(value="N", text="Tokens to stream from a server. Default: 64.")
+    ] = None,
+    path_counter: Annotated[
+        _Text, _option(value="REGEX", text="Proves what ran by a counter at a server's /metrics.")
+    ] = None,
+    *,
+    options: Invocation,
+) -> Exit:
+    """Measure commands or servers against each other, and write a record.
+
+    {context}, {width} and any --set axis are filled into the commands and into --env.
+
+    A metric is the regular expression's first group, on stdout or stderr. NAME=key:KEY, or KEY
+    alone, reads JSON or key=value output. Of repeated matches the last counts, unless you write
+    NAME:sum, NAME:max, NAME:min or NAME:first. NAME[UNIT] gives a unit. Wall time is always taken.
+    """
+    from attnbench._cli.sitting import measure
+    from attnbench._engines.typed_suite import build, figures, finder
+
+    keys = {
+        "rate": figures("--rate", rate or ()),
+        "time": figures("--time", time or ()),
+        "count": figures("--count", count or ()),
+        "main": main,
+        "ids": ids and finder(ids),
+        "shell": shell,
+        "warmup": warmup,
+        "setup": list(setup or ()),
+        "cleanup": list(cleanup or ()),
+        "quiet": wait_quiet,
+        "request": None if tokens is None else {"tokens": tokens},
+        "path_counter": path_counter,
+    }
+    suite = build(
+        commands or (),
+        env or (),
+        server=server,
+        urls=url or (),
+        names=name or (),
+        paths=path or (),
+        lossy=lossy or (),
+        shared={key: value for key, value in keys.items() if value is not None},
+    )
+    return measure(suite, options).status

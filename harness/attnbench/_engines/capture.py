@@ -1,0 +1,66 @@
+"""What a process printed, in bounded memory."""
+
+import re
+from collections import deque
+from dataclasses import dataclass
+
+KEPT_BYTES = 4 << 20  # from each end of a stream
+_TAIL_LINES, _TAIL_CHARACTERS = 5, 400
+# Colours and cursor moves, titles and links, character sets.
+_ESCAPES = re.compile(r"\x1b(?:\[[0-?]*+[ -/]*+[@-~]|\][^\x07\x1b\n]*+(?:\x07|\x1b\\)|[()].)")
+
+
+@dataclass(frozen=True)
+class Output:
+    stdout: str = ""
+    stderr: str = ""
+    cut: bool = False  # the middle of a stream was dropped
+
+    @property
+    def streams(self) -> tuple[str, str]:
+        return self.stdout, self.stderr
+
+    def ending(self) -> str:
+        """The last words of each stream, on one line."""
+        tails = {"stdout": _tail(self.stdout), "stderr": _tail(self.stderr)}
+        said = [f"{name} ends: {tail}" for name, tail in tails.items() if tail]
+        return "; ".join(said) or "it printed nothing"
+
+
+class Capture:
+    """The start and the end of one stream."""
+
+    def __init__(self) -> None:
+        self._head = bytearray()
+        self._tail: deque[bytes] = deque()
+        self._tail_bytes = 0
+        self.cut = False
+
+    def add(self, data: bytes) -> None:
+        if len(self._head) < KEPT_BYTES:
+            self._head += data
+            return
+        self._tail.append(data)
+        self._tail_bytes += len(data)
+        while self._tail_bytes - len(self._tail[0]) >= KEPT_BYTES:
+            self._tail_bytes -= len(self._tail.popleft())
+            self.cut = True
+
+    def text(self) -> str:
+        head, tail = bytes(self._head), b"".join(self._tail.copy())
+        if self.cut:  # half a line may hold half a number
+            head, tail = head[: head.rfind(b"\n") + 1], tail[tail.find(b"\n") + 1 :]
+        text = (head + tail).decode("utf-8-sig", errors="replace")
+        return _ESCAPES.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def one_line(text: str) -> str:
+    return " ".join("".join(c if c.isprintable() else " " for c in text).split())
+
+
+def _tail(text: str) -> str:
+    end = text.rstrip()
+    lines = end[-_TAIL_CHARACTERS:].split("\n")
+    if len(end) > _TAIL_CHARACTERS:  # half of a path could not be scrubbed from the record
+        lines[0] = "..." + (lines[0].partition(" ")[2] if len(lines) > 1 else lines[0])
+    return " | ".join(list(filter(None, map(one_line, lines)))[-_TAIL_LINES:])

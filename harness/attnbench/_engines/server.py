@@ -1,0 +1,193 @@
+"""An OpenAI-compatible server as an arm: started for each run, or already at a URL."""
+
+import json
+import os
+import re
+import socket
+import time
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+from attnbench._arms.protocol import ArmFailure, Evidence, Offer
+from attnbench._engines import prometheus, prompts
+from attnbench._engines.arm import Arm
+from attnbench._engines.capture import Output
+from attnbench._engines.client import Client, Unreachable
+from attnbench._engines.figures import Unreadable, Where, path_of
+from attnbench._engines.process import Child
+from attnbench._engines.session import EngineSession, failure, how_it_ended, reading
+from attnbench._engines.site import Site
+from attnbench._engines.stream import BadReply, Stream, timings
+from attnbench._engines.template import Values, fill
+from attnbench._model.errors import InputError
+from attnbench._model.metric import Metric
+from attnbench._model.outcome import Status
+from attnbench._model.plan import Job
+
+_POLL_SECONDS = 0.05
+_PROBE_SECONDS = 5.0
+_LAST_WORDS_SECONDS = 0.2  # for a server that dropped a connection to be seen to have died
+
+
+class ServerSession(EngineSession):
+    def __init__(self, arm: Arm, job: Job, values: Values, site: Site, own_prompts: bool) -> None:
+        assert arm.load
+        offer = Offer(("stream",), (arm.load.laps, arm.load.laps))
+        super().__init__(arm, job, {**values, "port": _free_port()}, site, offer)
+        self._load, self._own_prompts = arm.load, own_prompts
+        self._client = Client(fill(arm.load.url, self.values), _api_key(arm.load.api_key_env))
+        self._server: Child | None = None
+        self._model: dict[str, str] = {}
+        self._before: dict[str, float] = {}
+        self._streams: list[Stream] = []
+        self._laps = 0
+
+    def open(self) -> None:
+        super().open()
+        with self._asking():
+            if self.arm.command:
+                self._start()
+            elif not self._healthy():
+                raise BadReply("says that it is not ready")
+            with suppress(ValueError, LookupError, TypeError, RecursionError):
+                listed = json.loads(self._client.get("/v1/models", self.limits.seconds())[1])
+                self._model = (
+                    {} if "model" in self._load.omit else {"model": listed["data"][0]["id"]}
+                )
+
+    def prepare(self, timer: str) -> str:
+        for lap in range(self.arm.warmup):
+            self._ask(f"warm-up {lap}")
+        self.settle()
+        self._before = self._scrape()
+        return "new prompts"
+
+    def sample(self) -> Mapping[Metric, float]:
+        self._laps += 1
+        streams = self._ask(f"lap {self._laps}")
+        self._streams += streams
+        return self.main_first(timings(streams))
+
+    def evidence(self) -> Evidence:
+        after = self._scrape()
+        self.finish()  # a log is whole only once its server has gone
+        grown, log = prometheus.growth(self._before, after), self._log()
+        counters: dict[Metric, float] = {}
+        with reading(log):
+            paths = self.printed_paths(log)
+            if self.arm.path_counter:
+                paths.append(_counted_path(self.arm.path_counter, grown))
+            for figure in self.arm.figures:
+                if figure.finder.where.scraped:
+                    series = grown if figure.finder.where is Where.COUNTER else after
+                    counters[figure.metric] = _total(figure.finder.text, series)
+                else:
+                    counters.update([figure.read(log, self.site.units)])
+        ids = tuple(token for stream in self._streams for token in stream.ids or ())
+        comparable = ids and not self._own_prompts
+        return Evidence(
+            " ".join(paths),
+            ids=ids if comparable else None,
+            lossy=self.arm.lossy,
+            counters=counters,
+        )
+
+    def stop(self) -> None:
+        self._client.abort()
+        super().stop()
+
+    def _start(self) -> None:
+        with suppress(Unreachable):
+            self._healthy()
+            raise BadReply("has its port taken by another; stop that one, or use {port}")
+        end = time.monotonic() + self.limits.seconds()
+        self._server = self.start(self.measured())
+        while not self._server.wait(_POLL_SECONDS):
+            with suppress(BadReply):
+                if self._healthy():
+                    return
+            if time.monotonic() > end:
+                raise BadReply(f"was not ready within the time limit of {self.limits.timeout:g} s")
+        raise BadReply("never became ready")
+
+    def _healthy(self) -> bool:
+        seconds = min(self.limits.seconds(), _PROBE_SECONDS)
+        status, _ = self._client.get(self._load.health or "/health", seconds)
+        return status == 200 or (status < 500 and not self._load.health)
+
+    def _ask(self, label: str) -> list[Stream]:
+        """As many requests at once as the cell's concurrency, each with a prompt of its own."""
+        context, count = int(self.values["context"]), int(self.values.get("concurrency", 1))
+        owner = self.arm.name if self._own_prompts else ""
+        seed = f"{self.site.salt} {owner} {self.job.seed} {self.job.cell} {label}"
+        requests = [
+            self._model | prompts.request(self._load, self.values, context, f"{seed} {index}")
+            for index in range(count)
+        ]
+        seconds = self.limits.seconds()
+        with self._asking(), ThreadPoolExecutor(count) as pool:
+            try:
+                streams = list(pool.map(lambda r: self._client.complete(r, seconds), requests))
+            except BaseException:
+                self._client.abort()
+                raise
+            for stream, request in zip(streams, requests, strict=True):
+                prompts.check(stream, request)
+        return streams
+
+    def _scrape(self) -> dict[str, float]:
+        if not (self.arm.path_counter or any(f.finder.where.scraped for f in self.arm.figures)):
+            return {}
+        with self._asking():
+            status, text = self._client.get("/metrics", self.limits.seconds())
+            if status != 200:
+                raise BadReply(f"answered {status} at /metrics")
+        return prometheus.parse(text)
+
+    def _log(self) -> Output:
+        return self._server.output() if self._server else Output()
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        try:
+            yield
+        except BadReply as reply:
+            self.site.check_open()
+            self.limits.seconds()
+            if not self._server:
+                raise ArmFailure(Status.FAILED, f"the server {reply}") from None
+            died = self._server.wait(_LAST_WORDS_SECONDS)
+            fate = f", and {how_it_ended(self._server.status or 0)}" if died else ""
+            self._server.end()
+            raise failure(f"the server {reply}{fate}", self._log()) from None
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _api_key(variable: str | None) -> str | None:
+    key = os.environ.get(variable, "").strip() if variable else None
+    if key is not None and not (key and key.isascii() and key.isprintable()):
+        raise InputError(f"api_key_env names {variable}, which holds no key; export it")
+    return key
+
+
+def _counted_path(pattern: re.Pattern[str], grown: Mapping[str, float]) -> str:
+    moved = [series for series, growth in grown.items() if growth > 0]
+    if path := path_of(filter(None, map(pattern.search, moved))):
+        return path
+    others = ", ".join(moved[:5]) or "none"
+    raise ArmFailure(
+        Status.FAILED,
+        f"it did not show its path (counter '{pattern.pattern}'); what grew: {others}",
+    )
+
+
+def _total(pattern: str, series: Mapping[str, float]) -> float:
+    if not (values := [value for name, value in series.items() if re.search(pattern, name)]):
+        raise Unreadable(f"has no series at /metrics that matches '{pattern}'")
+    return sum(values)

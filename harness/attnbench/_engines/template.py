@@ -1,0 +1,85 @@
+"""Commands with {placeholders}. A value that is filled in is never parsed again."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from attnbench._model.cell import Value
+from attnbench._model.errors import InputError
+
+_NAME = r"[A-Za-z_][\w-]*"
+# {{name}} stands for {name} itself. ${name}, and braces around anything else, are left alone.
+_PLACEHOLDER = re.compile(rf"\{{(?P<kept>\{{{_NAME}\}})\}}|(?<!\$)\{{(?P<name>{_NAME})\}}")
+_SHELL_PIECE = re.compile(rf"""{_PLACEHOLDER.pattern}|\\.|(?P<quote>['"])""", re.S)
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*+\"""", re.S)
+_OPERATOR = re.compile(r"(?<!\S)(?:\|\|?|&&?|<|[12&]?>\S*)(?!\S)|;(?!\S)|^\s*\w+=")
+
+Values = Mapping[str, Value]
+
+
+def names(*texts: str) -> set[str]:
+    return {m["name"] for text in texts for m in _PLACEHOLDER.finditer(text) if m["name"]}
+
+
+def fill(text: str, values: Values) -> str:
+    return _PLACEHOLDER.sub(lambda m: m["kept"] or spelled(values[m["name"]]), text)
+
+
+@dataclass(frozen=True)
+class Command:
+    """A program and its arguments, or one line for the shell."""
+
+    words: tuple[str, ...]
+    shell: bool = False
+
+    @classmethod
+    def parse(cls, written: str | Sequence[str], shell: bool = False) -> "Command":
+        if not written or (isinstance(written, str) and not written.strip()):
+            raise InputError("it is empty")
+        if not isinstance(written, str):
+            return cls(tuple(written))
+        if shell:
+            return cls((written,), shell=True)
+        try:
+            words = shlex.split(written.replace("\\\n", ""))
+        except ValueError as error:
+            raise InputError(f"{str(error).lower()} in {written!r}") from None
+        if operator := _OPERATOR.search(_QUOTED.sub("_", written)):
+            raise InputError(
+                f"{operator[0].strip()!r} needs a shell. Ask for one with --shell "
+                "(in a suite, shell = true), or quote it"
+            )
+        return cls.parse(words)
+
+    def followed_by(self, more: "Command") -> "Command":
+        if not self.shell:
+            return Command(self.words + more.words)
+        line = more.words[0] if more.shell else shlex.join(more.words)
+        return Command((f"{self.words[0].rstrip()} {line}",), shell=True)
+
+    def filled(self, values: Values) -> tuple[list[str], dict[str, str]]:
+        """The arguments, and the variables that carry values past the shell's parser."""
+        if not self.shell:
+            return [fill(word, values) for word in self.words], {}
+        carried: dict[str, str] = {}
+        inside = ""  # the quotation mark that is open
+
+        def piece(match: re.Match[str]) -> str:
+            nonlocal inside
+            mark = match["quote"] or ("'" if inside == "'" and match[0] == "\\'" else "")
+            if mark and inside in ("", mark):
+                inside = "" if inside else mark
+            if not match["name"]:
+                return match["kept"] or match[0]
+            value = spelled(values[match["name"]])
+            if shlex.quote(value) == value:
+                return value
+            carried[variable := f"_ATTNBENCH_VALUE_{len(carried)}"] = value
+            return f'{inside}"${{{variable}}}"{inside}'
+
+        return ["/bin/sh", "-c", _SHELL_PIECE.sub(piece, self.words[0])], carried
+
+
+def spelled(value: Value) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
