@@ -1,0 +1,117 @@
+"""`attnbench import`."""
+
+import re
+import shlex
+import sys
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from attnbench._model.errors import InputError, unknown
+from attnbench._model.plan import MIN_RUNS
+from attnbench._model.quantities import parse_share
+
+if TYPE_CHECKING:
+    from attnbench._imports.columns import Choices
+    from attnbench._model.record import Record
+
+_WAYS = ("lower", "higher", "count")
+
+
+def imports(
+    files: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="[ARM=]FILE...",
+            help="Each file is an arm. Files given the same ARM add up to its runs.",
+        ),
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The record's folder.")],
+    axis: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN,...", help="What tells cells apart.")
+    ] = None,
+    arm: Annotated[
+        str | None, typer.Option(metavar="COLUMN[=REGEX]", help="What tells arms apart in a file.")
+    ] = None,
+    metric: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COLUMN[=lower|higher|count],...", help="The figures to keep, main one first."
+        ),
+    ] = None,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="ARM", help="The arm to compare with. Default: the first.")
+    ] = None,
+    suite: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The record's suite. Default: the tool.")
+    ] = None,
+    margin: Annotated[
+        str, typer.Option(metavar="2%", help="Differences within it count as the same.")
+    ] = "2%",
+    decimal: Annotated[
+        str | None, typer.Option(metavar=".|,", help="A table's decimal mark, where it is unclear.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
+) -> None:
+    """Make a record of pytest-benchmark, google/benchmark, nvbench, hyperfine, llama-bench or CSV
+    files."""
+    from attnbench._cli.sitting import show
+    from attnbench._imports.assemble import assemble
+    from attnbench._imports.files import read_files
+    from attnbench._record.scrub import scrub
+    from attnbench._record.write import claim, write_record
+
+    choices = _choices(axis or [], arm, metric or [], decimal)
+    record = assemble(read_files(files, choices), choices, baseline, suite, parse_share(margin))
+    meta = replace(
+        record.meta,
+        command=shlex.join(["attnbench", *map(scrub, sys.argv[1:])]),
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+    )
+    claim(out)
+    record, rows = write_record(out, replace(record, meta=meta))
+    show(record, rows, out, as_json)
+    print(_as_read(record), file=sys.stderr)
+
+
+def _choices(
+    axes: list[str], arm: str | None, metrics: list[str], decimal: str | None
+) -> "Choices":
+    from attnbench._cli.options import split
+    from attnbench._imports.columns import Choices
+
+    if decimal not in (None, ".", ","):
+        raise InputError(f"--decimal {decimal}: write . or ,")
+    ways: dict[str, str | None] = {}
+    for typed in (part for text in metrics for part in split(text, "--metric")):
+        name, equals, way = typed.partition("=")
+        if equals and way not in _WAYS:
+            raise InputError(f"--metric {typed}: {unknown('direction', way, _WAYS)}")
+        ways[name.strip()] = way or None
+    column, _, pattern = (arm or "").partition("=")
+    try:
+        compiled = re.compile(pattern) if pattern else None
+    except re.error as error:
+        raise InputError(f"--arm {arm}: not a regular expression: {error}") from None
+    names = [name for text in axes for name in split(text, "--axis")]
+    return Choices(names, column or None, compiled, ways, decimal)  # type: ignore[arg-type]
+
+
+def _as_read(record: "Record") -> str:
+    """What was taken for what, since much of it may have been inferred."""
+    from attnbench._record.write import axes_of
+    from attnbench._show.terminal import printable
+
+    plan = record.meta.plan
+    metrics = dict.fromkeys(reading.metric for run in record.runs for reading in run.readings)
+    ways = [f"{m.name} ({f'{m.better} is better' if m.better else 'a counter'})" for m in metrics]
+    text = f"Read as axes: {', '.join(axes_of(plan.cells)) or 'none'}; metrics: {', '.join(ways)}."
+    if (plan.runs or 0) < MIN_RUNS:
+        text += (
+            f"\nA verdict needs {MIN_RUNS} independent runs of each arm. "
+            "Run the tool again, and give each file as ARM=FILE."
+        )
+    return printable(text)

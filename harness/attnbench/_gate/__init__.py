@@ -1,0 +1,1 @@
+"""Judge finished records against their baselines, an earlier record, or stated criteria."""

@@ -1,0 +1,98 @@
+"""One criterion's claims, judged for one arm in one cell."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from attnbench._gate.arms import JudgedArm, incomparable, no_slower
+from attnbench._gate.checklist import Check, State
+from attnbench._gate.criteria import Criterion
+from attnbench._model.outcome import Identity
+from attnbench._model.plan import MAX_RUNS
+from attnbench._model.row import Row, Speedup
+from attnbench._show.words import interval, number, ratio, spread
+
+_SPEED = ("speedup", "faster", "no_slower", "within")
+RELATIVE = (*_SPEED, "ratio_at_most", "ratio_at_least")  # the claims that need a second arm
+
+
+def judge_claims(criterion: Criterion, arm: JudgedArm, other: JudgedArm | None) -> Iterator[Check]:
+    """`other` is the arm that it is set against, which is there if a claim needs it."""
+    for claim, bound in criterion.claims.items():
+        if claim in ("path", "not_path"):
+            yield _path(arm, bound, wanted=claim == "path")
+        elif claim == "identity":
+            yield _identity(arm, other, bound)
+        elif not (ours := arm.row(criterion.metric)) or not ours.metric:
+            known = ", ".join(row.metric.name for row in arm.rows if row.metric)
+            yield Check(State.BROKEN, f"it has no metric {criterion.metric}, only {known}")
+        elif claim not in RELATIVE:
+            yield _bounded(ours, bound, most=claim == "at_most")
+        elif not other or not (theirs := other.row(ours.metric.name)):
+            yield Check(State.BROKEN, f"the other arm has no metric {ours.metric.name}")
+        elif claim not in _SPEED:
+            yield _ratio(ours, theirs, bound, most=claim == "ratio_at_most")
+        else:
+            margin = bound if claim in ("no_slower", "within") and bound else arm.rule.margin
+            found = replace(arm.rule, margin=margin).compare(arm.runs, other.runs, ours.metric.name)
+            yield _speed(claim, bound, found, ours, theirs) if found else incomparable(ours, theirs)
+
+
+def _speed(claim: str, bound: Any, speedup: Speedup, ours: Row, theirs: Row) -> Check:
+    against = f"against {theirs.arm}"
+    if claim == "no_slower":
+        return no_slower(speedup, against)
+    least = 1 / (1 + bound) if claim == "within" else bound if claim == "speedup" else 1.0
+    most = 1 + bound if claim == "within" else math.inf
+    evidence = f"{interval(speedup)} {against}"
+    if least < speedup.low and speedup.high < most:
+        return Check(State.MET, evidence)
+    exact = speedup.low == speedup.high  # runs without noise may sit on the bound itself
+    if exact or speedup.high < least or speedup.low > most:
+        return Check(State.of(claim != "faster" and least <= speedup.low <= most), evidence)
+    # An interval narrows with the root of the runs, until it leaves the nearer bound.
+    room = min(abs(math.log(speedup.estimate) - math.log(edge)) for edge in (least, most))
+    half = (math.log(speedup.high) - math.log(speedup.low)) / 2
+    needed = min(ours.runs * (half / max(room, 1e-9)) ** 2, MAX_RUNS)
+    return Check(State.UNDECIDED, evidence, max(math.ceil(needed), ours.runs + 1))
+
+
+def _bounded(row: Row, bound: float, most: bool) -> Check:
+    """A counter must keep its bound in every run, and a time or a rate in its median."""
+    assert row.metric
+    value = (row.median if row.metric.better else row.max if most else row.min) or 0.0
+    evidence = f"{row.metric.name} {spread(row)} {row.metric.unit}".strip()
+    return Check(State.of(value <= bound if most else value >= bound), evidence)
+
+
+def _ratio(ours: Row, theirs: Row, bound: float, most: bool) -> Check:
+    assert ours.metric
+    a, b = ours.median or 0.0, theirs.median or 0.0
+    times = f"{ratio(a / b)}× " if b else ""
+    evidence = f"{ours.metric.name} {number(a)}, {times}against {number(b)} for {theirs.arm}"
+    return Check(State.of(a <= bound * b if most else a >= bound * b), evidence)
+
+
+def _identity(arm: JudgedArm, other: JudgedArm | None, level: Identity) -> Check:
+    """Identity is recorded against the baseline. Two other arms agree as the weaker does."""
+    found = arm.head.identity
+    if other and other.name != arm.head.baseline:
+        theirs = other.head.identity
+        if other.head.baseline == arm.name:
+            found = theirs
+        elif other.head.baseline == arm.head.baseline:
+            found = max(found, theirs, key=lambda identity: identity.rank)
+        else:
+            found = Identity.UNCHECKED
+        digests = [{run.run: run.ids_digest for run in side.runs} for side in (arm, other)]
+        if found.rank > Identity.IDS.rank and digests[0] == digests[1] and all(digests[0].values()):
+            found = Identity.IDS
+    return Check(State.of(found.rank <= level.rank), f"identity {found}")
+
+
+def _path(arm: JudgedArm, pattern: re.Pattern[str], wanted: bool) -> Check:
+    """It must hold in every run, and a path that was not observed proves nothing either way."""
+    holds = all(run.path and bool(pattern.search(run.path)) is wanted for run in arm.runs)
+    return Check(State.of(holds), f"ran {arm.head.path}" if arm.head.path else "no path observed")

@@ -1,0 +1,84 @@
+"""Put a gate's checklist together."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from attnbench._gate import own
+from attnbench._gate.acceptance import judge_criterion
+from attnbench._gate.arms import JudgedRecord, percent
+from attnbench._gate.checklist import Check, Checklist, Line, State
+from attnbench._gate.criteria import Criteria
+from attnbench._gate.previous import History
+from attnbench._model.record import Record
+
+_NOT_INTERLEAVED = (
+    "The two records were not interleaved, so drift between them can pass for a change in "
+    "absolute time. `attnbench compare` measures both revisions together."
+)
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What records are held to. With no earlier record and no criteria, to their baselines."""
+
+    previous: tuple[str, Record] | None = None
+    criteria: Criteria | None = None
+    margin: float | None = None  # None: each record's own
+    timed: bool = True
+    strict: bool = False
+    ignored: Collection[str] = ()  # counters that may differ from the earlier record's
+
+
+def judge(records: Mapping[str, Record], terms: Terms) -> Checklist:
+    judged = [JudgedRecord.of(name, record, terms.margin) for name, record in records.items()]
+    before = JudgedRecord.of(*terms.previous, terms.margin) if terms.previous else None
+    histories = [History(record, before) for record in judged] if before else []
+    margin = " or ".join(dict.fromkeys(percent(record.plan.margin) for record in judged))
+
+    whole = _line(own.MEASURED, map(own.measured, judged))
+    whole += _line("All that ran before still runs", (h.kept() for h in histories))
+    outputs = _line(own.RIGHT, map(own.outputs, judged))
+    changes = _line("Token ids are as before", (h.ids() for h in histories))
+    changes += _line("No counter grew", (h.counters(terms.ignored) for h in histories))
+    if terms.timed:
+        twins_only = bool(terms.previous or terms.criteria)
+        speeds = (own.speed(record, twins_only) for record in judged)
+        changes += _line(f"No arm is {margin} slower than its baseline", speeds)
+        changes += _line(f"No speedup shrank by {margin}", (h.speedups() for h in histories))
+        changes += _line(f"No arm is {margin} slower than before", (h.times() for h in histories))
+    wanted = terms.criteria.lines if terms.criteria else ()
+    changes += [judge_criterion(criterion, judged, terms.strict) for criterion in wanted]
+
+    lines = [*whole, *outputs, *changes]
+    decisive = changes if terms.timed or terms.previous or terms.criteria else outputs
+    if all(line.state is State.NOT_MEASURED for line in decisive) and not any(
+        line.exit for line in lines
+    ):
+        cause = "no two arms or records could be compared; give --previous or --criteria"
+        lines.append(Line("Something was compared", (Check(State.BROKEN, cause),)))
+    suites = ", ".join(dict.fromkeys(record.plan.suite for record in judged))
+    title = terms.criteria.title if terms.criteria else suites
+    warnings = dict.fromkeys(_warnings(judged, histories, terms.timed))
+    return Checklist(title, tuple(lines), tuple(warnings))
+
+
+def _line(says: str, groups: Iterable[Iterable[Check]]) -> list[Line]:
+    """The line, where there was anything to check."""
+    checks = tuple(check for group in groups for check in group)
+    return [Line(says, checks)] if checks else []
+
+
+def _warnings(
+    records: Sequence[JudgedRecord], histories: Sequence[History], timed: bool
+) -> Iterator[str]:
+    for record in records:
+        prefix = f"{record.name}: " * (len(records) > 1)
+        yield from (f"{prefix}{caution}" for caution in record.record.meta.warnings)
+        if shard := record.plan.shard:
+            yield f"{record.name} is shard {shard[0]} of {shard[1]}, judged on its own cells."
+    for history in histories:
+        yield from history.changed_paths()
+        if (was := history.before.plan.suite) != history.now.plan.suite:
+            yield f"The earlier record is of another suite, {was}."
+        if timed and any(check.state is not State.NOT_MEASURED for check in history.times()):
+            yield _NOT_INTERLEAVED

@@ -1,0 +1,74 @@
+"""What a record must show by itself."""
+
+from collections.abc import Iterator
+
+from attnbench._gate.arms import JudgedArm, JudgedRecord, incomparable, no_slower
+from attnbench._gate.checklist import Check, State
+from attnbench._model.outcome import WHOLE_CELL, Identity, Status
+
+MEASURED, RIGHT = "Every cell and arm was measured", "Outputs are right"
+
+
+def measured(record: JudgedRecord) -> Iterator[Check]:
+    """Every planned cell and arm is there, and none crashed."""
+    plan = record.plan
+    compares = any(arm.head.baseline for arm in record.arms())
+    for cell in plan.own_cells:
+        arms = record.cells.get(cell, {})
+        if WHOLE_CELL in arms:
+            continue
+        baselines = [arm.head.baseline for arm in arms.values() if arm.head.baseline]
+        absent = [
+            name for name in dict.fromkeys((*(plan.arms or ()), *baselines)) if name not in arms
+        ]
+        for name in absent if arms else [""]:
+            yield Check(State.UNMET, "missing from the record", None, record.name, cell, name)
+        if arms and compares and not baselines and not absent:
+            yield Check(State.UNMET, "only the baseline is in the record", None, record.name, cell)
+    for arm in record.arms():
+        yield arm.here(_status(arm, plan.runs))
+
+
+def _status(arm: JudgedArm, planned: int | None) -> Check:
+    head = arm.head
+    if head.status is Status.UNSUPPORTED and not head.runs:
+        return Check(State.NOT_MEASURED, arm.fault)
+    if head.status is not Status.OK or not head.runs:
+        return Check(State.BROKEN, arm.fault or "no measurement")
+    if planned and head.runs < planned:
+        return Check(State.UNDECIDED, f"only {head.runs} of its {planned} runs", planned)
+    return Check(State.MET, "ok")
+
+
+def outputs(record: JudgedRecord) -> Iterator[Check]:
+    for arm in record.arms():
+        head = arm.head
+        if head.identity.bad:
+            yield arm.here(Check(State.UNMET, arm.fault))
+        elif head.identity is not Identity.UNCHECKED:
+            yield arm.here(Check(State.MET, str(head.identity)))
+        elif head.baseline and head.runs:
+            yield arm.here(Check(State.NOT_MEASURED, "unchecked"))
+
+
+def speed(record: JudgedRecord, twins_only: bool) -> Iterator[Check]:
+    """No arm is slower than its baseline."""
+    for arm in record.arms():
+        baseline = record.baseline_of(arm)
+        if baseline and (baseline.twin or not twins_only):
+            yield arm.here(_against(arm, baseline))
+
+
+def _against(arm: JudgedArm, baseline: JudgedArm) -> Check:
+    if arm.head.speedup:
+        return no_slower(arm.head.speedup, f"against {baseline.name}")
+    if arm.sound and baseline.sound:
+        return incomparable(arm.head, baseline.head)
+    if baseline.twin and baseline.sound and arm.head.status is Status.UNSUPPORTED:
+        return Check(State.UNMET, f"{baseline.name} runs, and it is now {arm.fault}")
+    # An arm that the other revision lacks is new. Any other baseline is one that the gate needs.
+    if arm.sound and not baseline.twin and baseline.head.status is Status.UNSUPPORTED:
+        return Check(State.BROKEN, f"its baseline {baseline.name} is {baseline.fault}")
+    faulty = baseline if arm.sound else arm
+    state = faulty.head.identity if faulty.head.identity.bad else faulty.head.status
+    return Check(State.NOT_MEASURED, f"{faulty.name}: {state}")

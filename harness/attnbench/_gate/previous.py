@@ -1,0 +1,170 @@
+"""A record against an earlier one, which may come from another machine."""
+
+import math
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from attnbench._gate.arms import JudgedArm, JudgedRecord, incomparable, no_slower
+from attnbench._gate.checklist import Check, State
+from attnbench._judge.identity import first_difference
+from attnbench._judge.rule import Rule
+from attnbench._model.metric import Metric
+from attnbench._model.outcome import WHOLE_CELL, ArmRun, Reading, Status
+from attnbench._model.plan import MIN_RUNS
+from attnbench._model.row import Row
+from attnbench._show.words import spread
+
+_TIMED_UNIT = re.compile(r"(.*/)?[nuµm]?s")
+_GAIN = Metric("speedup", better="higher")
+
+
+@dataclass(frozen=True)
+class History:
+    """The arms of two records, side by side."""
+
+    now: JudgedRecord
+    before: JudgedRecord
+
+    def kept(self) -> Iterator[Check]:
+        """All that ran before still runs, so a renamed cell cannot hide a slowdown."""
+        for old, new in self._matches():
+            if new is None:
+                evidence = f"in {self.before.name}, and missing now"
+                yield replace(old.here(Check(State.UNMET, evidence)), record=self.now.name)
+            elif new.head.status is Status.UNSUPPORTED:
+                yield new.here(Check(State.UNMET, f"it ran before, and is now {new.fault}"))
+            else:
+                yield new.here(Check(State.MET, "present"))
+
+    def ids(self) -> Iterator[Check]:
+        same_seed = self.now.plan.seed == self.before.plan.seed
+        for old, new in self._pairs():
+            if any(run.ids_digest for run in old.runs):
+                yield new.here(_ids(old.runs, new.runs, same_seed))
+
+    def counters(self, ignored: Collection[str]) -> Iterator[Check]:
+        for old, new in self._pairs():
+            read = {reading.metric for run in old.runs for reading in run.readings}
+            for was in old.rows:
+                metric = was.metric
+                if metric and metric in read and metric.name not in ignored and _counts(was):
+                    yield new.here(
+                        _counter(metric, was, new.row(metric.name), self.now.plan.margin)
+                    )
+
+    def speedups(self) -> Iterator[Check]:
+        """Each run's gain over the baseline is paired within its own record, so it travels."""
+        if not (self.now.record.meta.interleaved and self.before.record.meta.interleaved):
+            return
+        for old, new in self._pairs():
+            then, now = self.before.baseline_of(old), self.now.baseline_of(new)
+            if not (then and now and old.head.speedup) or then.twin or now.twin:
+                continue
+            if then.name != now.name:
+                yield new.here(Check(State.NOT_MEASURED, f"its baseline was {then.name}"))
+            elif not new.head.speedup:
+                yield new.here(incomparable(new.head, now.head))
+            elif change := self._rule(new).compare(_gains(new, now), _gains(old, then), _GAIN.name):
+                check = no_slower(change, f"of its earlier speedup over {now.name}")
+                yield new.here(self._excused(check, (old, new), (then, now)))
+
+    def times(self) -> Iterator[Check]:
+        for old, new in self._pairs():
+            if old.head.metric and old.head.metric.better:
+                yield new.here(self._time(old, new))
+
+    def changed_paths(self) -> Iterator[str]:
+        for old, new in self._pairs():
+            if old.head.path and old.head.path != new.head.path:
+                yield f"{new.name} ran {old.head.path} before, and {new.head.path or 'no path'} now"
+
+    def _time(self, old: JudgedArm, new: JudgedArm) -> Check:
+        was, now = old.head, new.head
+        for what in ("device", "timer", "cache"):
+            if (a := getattr(was, what)) != (b := getattr(now, what)):
+                return Check(State.NOT_MEASURED, f"its {what} was {a!r}, and is {b!r}")
+        if not now.metric or was.metric != now.metric:
+            return Check(State.UNMET, "its main metric changed its name, unit or direction")
+        change = self._rule(new).compare(new.runs, old.runs, now.metric.name)
+        return (
+            no_slower(change, f"against {self.before.name}") if change else incomparable(now, was)
+        )
+
+    def _excused(
+        self, check: Check, arm: tuple[JudgedArm, JudgedArm], baseline: tuple[JudgedArm, JudgedArm]
+    ) -> Check:
+        """A speedup also shrinks when the baseline improves, which is no regression."""
+        held = self._time(*arm).state is State.MET
+        improved = self._time(baseline[1], baseline[0]).state is State.UNMET
+        if check.state is State.UNMET and held and improved:
+            return Check(State.MET, f"{check.evidence}, which got faster")
+        return check
+
+    def _rule(self, arm: JudgedArm) -> Rule:
+        # Every arm of the cell is judged twice: on its time and on its speedup.
+        return Rule.of(self.now.plan, 2 * len(self.now.cells[arm.head.cell]), interleaved=False)
+
+    def _matches(self) -> Iterator[tuple[JudgedArm, JudgedArm | None]]:
+        """Each arm that ran before, with what it has become. Axes may have changed their order."""
+        cells = {frozenset(cell.items): arms for cell, arms in self.now.cells.items()}
+        plan = self.now.plan
+        elsewhere = {frozenset(cell.items) for cell in set(plan.cells) - set(plan.own_cells)}
+        names = [{arm.name for arm in record.arms()} for record in (self.before, self.now)]
+        # An imported file is an arm under the file's name, which differs from one day to the next.
+        renamed = names[1].pop() if all(len(found) == 1 for found in names) else None
+        for old in self.before.arms():
+            key = frozenset(old.head.cell.items)
+            if old.head.runs and not old.twin and key not in elsewhere:
+                arms = cells.get(key, {})
+                yield old, arms.get(renamed or old.name) or arms.get(WHOLE_CELL)
+
+    def _pairs(self) -> Iterator[tuple[JudgedArm, JudgedArm]]:
+        return ((old, new) for old, new in self._matches() if new and new.sound and old.sound)
+
+
+def _ids(old: Sequence[ArmRun], new: Sequence[ArmRun], same_seed: bool) -> Check:
+    if not any(run.ids_digest for run in new):
+        return Check(State.UNMET, "it gave token ids before, and gives none now")
+    unseeded = all(len(rs) > 1 and len({r.ids_digest for r in rs}) == 1 for rs in (old, new))
+    if not same_seed and not unseeded:
+        return Check(State.BROKEN, "its ids follow the seed; measure with the earlier record's")
+    earlier = {run.run: run for run in old}
+    shared = [(run, earlier[run.run]) for run in new if run.run in earlier]
+    for run, was in shared:
+        if run.ids_digest != was.ids_digest:
+            where = first_difference(run.ids or (), was.ids or ()) or "a token changed"
+            return Check(State.UNMET, f"{where} in run {run.run}")
+    return Check(State.MET, "equal") if shared else Check(State.BROKEN, "no run in common")
+
+
+def _counts(row: Row) -> bool:
+    """Whether a metric is a count or a size, and so the same on any machine."""
+    if not row.metric or _TIMED_UNIT.fullmatch(row.metric.unit):
+        return False
+    return not row.metric.better or (not row.main and row.runs >= MIN_RUNS and row.min == row.max)
+
+
+def _counter(metric: Metric, was: Row, now: Row | None, margin: float) -> Check:
+    """A counter is a cost. It fails when all of its runs lie beyond the earlier ones."""
+    if now is None or now.metric != metric:
+        return Check(State.UNMET, f"{metric.name} is no longer reported in the same unit")
+    if metric.better == "higher":
+        excess, edge = (was.min or 0) - (now.max or 0), was.min or 0
+    else:
+        excess, edge = (now.min or 0) - (was.max or 0), was.max or 0
+    evidence = f"{metric.name} was {spread(was)}, and is {spread(now)}"
+    return Check(State.of(excess <= margin * abs(edge)), evidence)
+
+
+def _gains(arm: JudgedArm, baseline: JudgedArm) -> list[ArmRun]:
+    """An arm's speedup in each run, as runs that the rule can compare."""
+    metric = arm.head.metric or _GAIN
+    theirs = {run.run: run.reading(metric.name) for run in baseline.runs}
+    gains = []
+    for run in arm.runs:
+        if (a := run.reading(metric.name)) and (b := theirs.get(run.run)):
+            ratio = a.value / b.value if a.paired is None else math.exp(a.paired)
+            gain = Reading(_GAIN, ratio if metric.better == "higher" else 1 / ratio)
+            gains.append(ArmRun(run.cell, run.run, run.arm, readings=(gain,)))
+    return gains

@@ -1,0 +1,164 @@
+"""Delimited tables, whatever their delimiter, and with a title above or blank rows within."""
+
+import csv
+import io
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from statistics import median
+
+from attnbench._model.errors import InputError, unknown
+from attnbench._text.numbers import Mark, is_number, marks_shown, number_in
+
+MAX_COLUMNS = 1000
+MAX_FIELDS = 50_000_000  # rows times columns
+
+_DELIMITERS = "\t;|,"  # where two fit as well, the one that is rarer inside a field
+_ROWS_SEARCHED = 60  # for the header
+_RULER = re.compile(r":?[-=]{3,}:?|-+:|:-+")  # under a markdown table's header
+_AS_TEXT = re.compile(r'="(.*)"')  # how exports keep Excel from reading a field as a number
+
+_Row = tuple[int, list[str]]  # its line in the file, and its fields
+
+
+@dataclass(frozen=True)
+class Sheet:
+    path: Path
+    header: tuple[str, ...]
+    rows: Sequence[list[str]]  # they may be shorter or longer than the header
+    lines: Sequence[int]
+    delimiter: str
+    mark: Mark | None = None  # the decimal mark, where the user has said it
+
+    @property
+    def columns(self) -> list[str]:
+        return [name for name in self.header if name]
+
+    def find(self, name: str) -> str | None:
+        """A column's own spelling of a name."""
+        return name if name in self.header else self._spellings.get(_folded(name))
+
+    def texts(self, name: str) -> list[str]:
+        if not (found := self.find(name)):
+            raise InputError(f"{self.path}: {unknown('column', name, self.columns)}")
+        if self.header.count(found) > 1:
+            raise InputError(f"{self.path} has two columns named {found!r}; rename one")
+        at = self.header.index(found)
+        return [row[at] if at < len(row) else "" for row in self.rows]
+
+    def numbers(self, name: str) -> list[float | None]:
+        """A column's numbers, with None for a field that holds none."""
+        texts = self.texts(name)
+        distinct = dict.fromkeys(texts)
+        mark = self.mark or self._mark_of(name, texts, distinct)
+        read = {text: number_in(text, mark) for text in distinct}
+        return [read[text] for text in texts]
+
+    def error(self, row: int, cause: str) -> InputError:
+        return InputError(f"{self.path}, line {self.lines[row]}: {cause}")
+
+    def _mark_of(self, name: str, texts: list[str], distinct: Collection[str]) -> Mark:
+        if self.delimiter == "," and not any("," in text for text in distinct):
+            return "."
+        if len(shown := marks_shown(distinct)) > 1:
+            odd = next(text for text in distinct if marks_shown([text]) == {","})
+            cause = f"{name} {odd!r:.40} has a decimal comma, and other rows a point; use one"
+            raise self.error(texts.index(odd), cause)
+        if shown or len(shown := self._marks) == 1:
+            return next(iter(shown))
+        for text in distinct:
+            if number_in(text, ".") != number_in(text, ",") and (
+                "," in text or self.delimiter == ";"
+            ):
+                cause = f"{name} {text!r:.40} may hold decimals or thousands"
+                raise self.error(texts.index(text), f"{cause}; give --decimal , or --decimal .")
+        return "."
+
+    @cached_property
+    def _marks(self) -> set[Mark]:
+        return marks_shown({text for row in self.rows for text in row})
+
+    @cached_property
+    def _spellings(self) -> dict[str, str]:
+        return {_folded(name): name for name in reversed(self.columns)}
+
+
+def parse_table(
+    text: str, path: Path, expected: Collection[str] = (), mark: Mark | None = None
+) -> Sheet:
+    """`expected` names columns that help to tell the header from a title."""
+    if not text.strip():
+        raise InputError(f"{path} is empty")
+    delimiters = _DELIMITERS
+    if declared := re.match(r'"?sep=([^\n"])"?[^\w\n]*\n', text):  # Excel's own hint
+        delimiters, text = declared[1], text[declared.end() - 1 :]
+    opening = text[: 1 << 20]
+    found = [(*_header(opening, path, d, expected), d) for d in delimiters]
+    fit, header_line, delimiter = max(found, key=lambda candidate: candidate[0])
+    if not fit:
+        raise InputError(f"{path} has no header row; name the columns above the first figures")
+    rows = (row for row in _rows(text, path, delimiter, strict=True) if row[0] >= header_line)
+    header = next(rows, (0, []))[1]
+    if len(header) > MAX_COLUMNS:
+        raise InputError(f"{path} has more than the limit of {MAX_COLUMNS} columns")
+    most = MAX_FIELDS // max(len(header), 10)
+    body = list(islice((row for row in rows if row[1] != header), most + 1))
+    if len(body) > most:
+        raise InputError(f"{path} has more than the limit of {most:,} rows; split it")
+    fields, lines = [row for _, row in body], [line for line, _ in body]
+    return Sheet(path, tuple(header), fields, lines, delimiter, mark)
+
+
+def _rows(text: str, path: Path, delimiter: str, strict: bool) -> Iterator[_Row]:
+    """Rows without their trailing blanks, and none for blank lines, rulers and comments."""
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict
+    )
+    line = 1
+    try:
+        for raw in reader:
+            fields = [field.strip().lstrip("\ufeff") for field in raw]
+            while fields and not fields[-1]:
+                fields.pop()
+            if '="' in "".join(fields):
+                fields = [m[1] if (m := _AS_TEXT.fullmatch(field)) else field for field in fields]
+            remark = fields and (fields[0][:2] in ("#", "# ") or fields[0][:1] * len(fields) == "#")
+            if remark and (len(fields) == 1 or fields[0] != "#"):
+                fields = []
+            if not all(_RULER.fullmatch(field) for field in fields if field):
+                yield line, fields
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if strict:
+            cause = f"a quotation mark is out of place, or the file is cut short ({error})"
+            raise InputError(f"{path}, line {line}: {cause}") from None
+
+
+def _header(text: str, path: Path, delimiter: str, expected: Collection[str]) -> tuple[float, int]:
+    """How well the likeliest header fits under this delimiter, and its line."""
+    rows = list(islice(_rows(text, path, delimiter, strict=False), _ROWS_SEARCHED))
+    wanted = set(map(_folded, expected))
+    for line, fields in rows:
+        if wanted and wanted <= set(map(_folded, fields)):
+            return MAX_COLUMNS + len(fields), line
+    numeric = [any(map(is_number, fields[:MAX_COLUMNS])) for _, fields in rows]
+    widths = [len(fields) for (_, fields), figures in zip(rows, numeric, strict=True) if figures]
+    usual = median(widths) if widths else 0
+    # It is the fullest row of words above the first row of figures that has the usual width.
+    best = 0.0, 0
+    for (line, fields), figures in zip(rows, numeric, strict=True):
+        if figures and len(fields) > 0.75 * usual and best[0]:
+            break
+        filled = min(sum(map(bool, fields)), MAX_COLUMNS) * (1 if widths else 1e-4)
+        if not figures and filled > best[0] and (filled >= usual / 2 or not widths):
+            best = filled, line
+        elif figures and len(fields) >= usual > 2:
+            break
+    return best
+
+
+def _folded(name: str) -> str:
+    return "_".join(name.casefold().split())
