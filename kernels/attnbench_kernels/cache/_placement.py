@@ -1,7 +1,9 @@
 """Where a cache's pages live: device memory, or on request pinned host memory for the overflow."""
 
 import mmap
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import psutil
 import torch
@@ -12,12 +14,23 @@ class CacheFullError(MemoryError):
     """A cache does not fit its device, or its sequences do not fit the cache."""
 
 
-def free_bytes(device: torch.device) -> int:
+def _free_bytes(device: torch.device) -> int:
     """What can still be allocated on the device."""
     if device.type != "cuda":
-        return psutil.virtual_memory().available
+        return min(psutil.virtual_memory().available, _container_room())
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + idle
+
+
+def _container_room() -> int:
+    """Host pages are claimed only when written, so past this limit the process would be killed."""
+    try:
+        return (
+            int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss
+        )
+    except (OSError, ValueError):  # no cgroup, or one whose limit reads "max"
+        return sys.maxsize
+    return limit - psutil.Process().memory_info().rss
 
 
 def allocate(
@@ -27,7 +40,7 @@ def allocate(
 
     Nothing is allocated unless everything fits.
     """
-    needed, free = sum(sizes), free_bytes(device)
+    needed, free = sum(sizes), _free_bytes(device)
     room = free if max_bytes is None else min(free, max_bytes)
     can_spill = device.type == "cuda"
     if needed > room and not (spill and can_spill):
@@ -46,7 +59,7 @@ def allocate(
         on_host.append(size > room)
         room -= 0 if on_host[-1] else size
     host_bytes = sum(size for size, spilled in zip(sizes, on_host, strict=True) if spilled)
-    if host_bytes > (host_free := free_bytes(torch.device("cpu"))):
+    if host_bytes > (host_free := _free_bytes(torch.device("cpu"))):
         raise CacheFullError(
             f"the KV cache needs {_size(needed)}, {_size(host_bytes)} of it on the host, which has "
             f"{_size(host_free)} free; use a shorter context or a smaller storage type"

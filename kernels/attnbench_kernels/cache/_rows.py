@@ -87,7 +87,7 @@ class Rows:
         # The append kernels write through raw addresses, so a mismatch would corrupt memory.
         values, scales = self.values, self.scales
         object.__setattr__(self, "storage", Storage(self.storage))
-        wanted = None
+        wanted: object = None
         if self.storage is Storage.FP8:
             wanted = (torch.float32, (1,), values.device)
         elif self.storage is Storage.FP8_B64:

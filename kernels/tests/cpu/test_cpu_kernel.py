@@ -105,7 +105,7 @@ def test_keys_split_across_threads_count_the_sink_once(monkeypatch, thread_count
     if not openmp:
         monkeypatch.setattr(threads, "_openmp", lambda: None)
     thread_count(3)
-    split = problem(heads=(4, 1), dims=(16, 16), lengths=(5000, 0, 3), page=16)
+    split = problem(heads=(4, 1), dims=(32, 32), lengths=(5000, 0, 3), page=16)
     assert_matches_reference(*split)
     assert_matches_reference(*split, sinks=torch.full((4,), 9.0), window=4100)
 

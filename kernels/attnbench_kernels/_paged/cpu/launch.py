@@ -5,7 +5,6 @@ import ctypes
 import torch
 from torch import Tensor
 
-from attnbench_kernels._counters import taken
 from attnbench_kernels._llvm import compiler, threads
 from attnbench_kernels._llvm.structures import Strided
 from attnbench_kernels._paged.call import Call, Result
@@ -22,20 +21,22 @@ from attnbench_kernels._paged.validate import check_tables
 
 _TASKS_PER_THREAD = 2  # keys are split until no task is more than this share of a thread's work
 _MIN_SPLIT = 1024  # keys; a shorter split saves less than merging it costs
+_MIN_THREADED = 2**20  # multiplications: tens of microseconds, about what waking a thread takes
 _NO_WINDOW = 2**31
 
 
 def attend(call: Call) -> Result:
-    """Reads the pages in place. A length or table entry that points outside is a ValueError."""
+    """Takes a call with keys, in dense rows. A length or page that points outside is an error."""
     batch, width, q_heads, qk_dim = call.q.shape
     pages, kv_heads, page_size, v_dim = call.v.shape
     group = q_heads // kv_heads
     row_blocks = -(-width * group // TASK_ROWS)
     window = min(call.window or _NO_WINDOW, _NO_WINDOW)
-    workers = torch.get_num_threads()
+    most_products = batch * width * q_heads * min(call.capacity, window) * (qk_dim + v_dim)
+    workers = torch.get_num_threads() if most_products >= _MIN_THREADED else 1
     splits = _splits(call, window, kv_heads * row_blocks, workers)
     tasks = batch * kv_heads * row_blocks * splits
-    workers = max(1, min(workers, tasks))
+    workers = min(workers, tasks)
 
     out = torch.empty(splits, batch, width, q_heads, v_dim, dtype=torch.float32, device="cpu")
     top, total = out.new_empty(2, splits, batch, width, q_heads)
@@ -51,7 +52,7 @@ def attend(call: Call) -> Result:
         "total": total,
     }
     dense = {name: tensor.contiguous() for name, tensor in tensors.items() if tensor is not None}
-    pools = {"k": _rows_in_place(call.k), "v": _rows_in_place(call.v)}
+    pools = {"k": call.k, "v": call.v}
     k_scale = v_scale = 1.0
     if call.block_scaled:
         assert isinstance(call.k_scale, Tensor) and isinstance(call.v_scale, Tensor)
@@ -108,11 +109,4 @@ def _splits(call: Call, window: int, tasks_per_sequence: int, workers: int) -> i
         return 1
     keys = [min(max(length, 0), window) for length in call.lengths.tolist()]
     share = sum(keys) * tasks_per_sequence // (workers * _TASKS_PER_THREAD)
-    return max(1, max(keys, default=0) // max(share, _MIN_SPLIT))
-
-
-def _rows_in_place(pool: Tensor) -> Tensor:
-    if pool.stride(3) == 1:
-        return pool
-    taken["paged.copy"] += 1
-    return pool.contiguous()
+    return max(1, max(keys) // max(share, _MIN_SPLIT))
