@@ -25,9 +25,7 @@ def _free_bytes(device: torch.device) -> int:
 def _container_room() -> int:
     """Host pages are claimed only when written, so past this limit the process would be killed."""
     try:
-        return (
-            int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss
-        )
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
     except (OSError, ValueError):  # no cgroup, or one whose limit reads "max"
         return sys.maxsize
     return limit - psutil.Process().memory_info().rss
