@@ -36,6 +36,15 @@ class Call:
     query_lengths: Tensor | None = None  # [batch] int32
     return_lse: bool = False
     invariant: bool = False  # a row's bits may not depend on the batch or the width
+    plan: Tensor | None = None  # [batch] int32, what a PagedPlan holds
+
+    @property
+    def tensors(self) -> tuple[Tensor | float | None, ...]:
+        """Every argument that can be a tensor."""
+        return (
+            *(self.q, self.k, self.v, self.page_table, self.lengths, self.query_lengths),
+            *(self.sinks, self.k_scale, self.v_scale, self.plan),
+        )
 
     @property
     def block_scaled(self) -> bool:

@@ -1,18 +1,14 @@
-"""The public function."""
+"""The public function, and the custom op through which torch.compile reaches it."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnbench_kernels import _switches
-from attnbench_kernels._counters import taken
-from attnbench_kernels._paged import fallback, materialized, reference
-from attnbench_kernels._paged.call import Call
-from attnbench_kernels._paged.validate import check_tables, validated
+from attnbench_kernels._paged.dispatch import dispatch
+from attnbench_kernels._paged.plan import PagedPlan
 
 
-@torch.no_grad()
 def paged_attention(
     q: Tensor,
     k: Tensor,
@@ -30,39 +26,96 @@ def paged_attention(
     v_scale: Tensor | float | None = None,
     query_lengths: Tensor | None = None,
     return_lse: bool = False,
+    plan: PagedPlan | None = None,
     invariant: bool = False,
     check: bool = False,
 ) -> Any:
-    """Causal attention of the newest tokens over a paged KV cache."""
-    given = Call(
-        q,
-        k,
-        v,
-        page_table,
-        lengths,
-        q.shape[-1] ** -0.5 if scale is None else scale,
-        window,
-        sinks,
-        softcap,
-        1.0 if k_scale is None else k_scale,
-        1.0 if v_scale is None else v_scale,
-        query_lengths,
-        return_lse,
-        invariant,
-    )
-    call = validated(given, kv_layout)
-    if check:
-        check_tables(call)
-    if backend is None:
-        backend = "native" if _switches.native() and q.shape[1] <= 64 else "fallback"
-    if backend == "native":
-        from attnbench_kernels._paged import cpu
+    """Causal attention of each sequence's newest tokens over a paged KV cache, without gradients.
 
-        backend, attend = "cpu", cpu.attend
+    Of n rows in use, row i sits at position p = length - n + i and sees the keys up to p. A row
+    that is unused or sees no key gives zeros. Slots and table entries that no row sees may hold
+    anything.
+
+    Args:
+        q: [batch, width, q_heads, qk_dim] in f32, f16 or bf16.
+        k: HND [pages, kv_heads, page, qk_dim] or NHD [pages, page, kv_heads, qk_dim], in f32, f16,
+            bf16 or float8_e4m3fn.
+        v: Like k, with a last dim of its own. It may be a view of k.
+        page_table: [batch, max_pages] int32.
+        lengths: [batch] int32, the new tokens included.
+        kv_layout: "HND" or "NHD".
+        scale: Multiplies q.k; by default qk_dim ** -0.5.
+        window: The number of visible keys, the query's own included.
+        sinks: [q_heads], a logit per head that joins the softmax and has no value.
+        softcap: Scores become softcap * tanh(score / softcap).
+        backend: "native", "fallback", "materialized" or "reference" (which returns float64). By
+            default native, except for long prefill and under ATTNBENCH_NATIVE=0.
+        k_scale: For an fp8 cache: a float, a one-element f32 tensor, or f16 scales shaped like k
+            with one for every 64 values.
+        v_scale: The same for v.
+        query_lengths: [batch] int32, how many of each sequence's first rows are in use.
+        return_lse: Also return the natural log-sum-exp, [batch, width, q_heads] in f32.
+        plan: From `paged_plan`; saves work for batches of more than 256 sequences.
+        invariant: Make a row's bits independent of its batch mates and of the width.
+        check: Validate the lengths and the page table, which waits for the device.
+
+    Returns:
+        [batch, width, q_heads, v_dim] in q's dtype, or that and the log-sum-exp.
+
+    Raises:
+        ValueError: An argument is wrong; the message names it.
+        NotImplementedError: The native kernel was demanded on a device that has none.
+    """
+    if plan is not None and not isinstance(plan, PagedPlan):
+        raise ValueError(f"plan is a {type(plan).__name__}; pass the result of paged_plan")
+    ends = None if plan is None else plan._ends
+    if torch.compiler.is_compiling():
+        (k_tensor, k_number), (v_tensor, v_number) = _by_type(k_scale), _by_type(v_scale)
+        with torch.no_grad():
+            out, lse = _op(
+                q, k, v, page_table, lengths, query_lengths, sinks, k_tensor, v_tensor, ends,
+                k_number, v_number, kv_layout, scale, window, softcap, return_lse, invariant,
+                backend, check,
+            )  # fmt: skip
     else:
-        attend = {"fallback": fallback, "materialized": materialized, "reference": reference}[
-            backend
-        ].attend
-    taken[f"paged.{backend}"] += 1
-    out, lse = attend(call)
+        out, lse = dispatch(
+            (q, k, v, page_table, lengths, query_lengths, sinks, k_scale, v_scale, ends),
+            (kv_layout, scale, window, softcap, return_lse, invariant),
+            backend,
+            check,
+        )
     return (out, lse) if return_lse else out
+
+
+def _by_type(scale: Tensor | float | None) -> tuple[Tensor | None, float | None]:
+    return (scale, None) if isinstance(scale, Tensor) else (None, scale)
+
+
+@torch.library.custom_op("attnbench::paged_attention", mutates_args=())
+def _op(
+    q: Tensor, k: Tensor, v: Tensor, page_table: Tensor, lengths: Tensor,
+    query_lengths: Tensor | None, sinks: Tensor | None,
+    k_tensor: Tensor | None, v_tensor: Tensor | None, ends: Tensor | None,
+    k_number: float | None, v_number: float | None,
+    kv_layout: str, scale: float | None, window: int | None, softcap: float | None,
+    return_lse: bool, invariant: bool, backend: str | None, check: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    k_scale = k_number if k_tensor is None else k_tensor
+    v_scale = v_number if v_tensor is None else v_tensor
+    out, lse = dispatch(
+        (q, k, v, page_table, lengths, query_lengths, sinks, k_scale, v_scale, ends),
+        (kv_layout, scale, window, softcap, return_lse, invariant),
+        backend,
+        check,
+    )
+    return out, q.new_empty(0) if lse is None else lse
+
+
+@_op.register_fake
+def _shapes(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    *_, return_lse, _, backend, _ = rest
+    exact = backend == "reference"
+    out = q.new_empty((*q.shape[:3], v.shape[-1]), dtype=torch.float64 if exact else q.dtype)
+    if not return_lse:
+        return out, q.new_empty(0)
+    return out, q.new_empty(q.shape[:3], dtype=torch.float64 if exact else torch.float32)

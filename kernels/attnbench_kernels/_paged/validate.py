@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,25 +14,33 @@ _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _FP8 = torch.float8_e4m3fn
 
 
-def validated(given: Call, kv_layout: str) -> Call:
+def validated(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Call:
     """Checks all that can be known without reading a tensor, and views the cache as HND."""
+    q, k, v, page_table, lengths, query_lengths, sinks, k_scale, v_scale, plan = tensors
+    kv_layout, scale, window, softcap, return_lse, invariant = options
     if kv_layout not in ("HND", "NHD"):
         raise ValueError(f"kv_layout={kv_layout!r} is not valid; use 'HND' or 'NHD'")
     pool = "pages, kv_heads, page" if kv_layout == "HND" else "pages, page, kv_heads"
-    q, k, v = given.q, given.k, given.v
     _expect("q", q, q, "batch, width, q_heads, qk_dim", (None,) * 4, _FLOATS)
     batch, _, q_heads, qk_dim = q.shape
     _expect("k", k, q, f"{pool}, qk_dim", (None, None, None, qk_dim), (*_FLOATS, _FP8))
     _expect("v", v, q, f"{pool}, v_dim", (*k.shape[:3], None), (k.dtype,))
-    _expect("page_table", given.page_table, q, "batch, max_pages", (batch, None), (torch.int32,))
-    _expect("lengths", given.lengths, q, "batch", (batch,), (torch.int32,))
-    if given.query_lengths is not None:
-        _expect("query_lengths", given.query_lengths, q, "batch", (batch,), (torch.int32,))
-    if given.sinks is not None:
-        _expect("sinks", given.sinks, q, "q_heads", (q_heads,), _FLOATS)
+    _expect("page_table", page_table, q, "batch, max_pages", (batch, None), (torch.int32,))
+    _expect("lengths", lengths, q, "batch", (batch,), (torch.int32,))
+    if query_lengths is not None:
+        _expect("query_lengths", query_lengths, q, "batch", (batch,), (torch.int32,))
+    if sinks is not None:
+        _expect("sinks", sinks, q, "q_heads", (q_heads,), _FLOATS)
+    if plan is not None:
+        _expect("plan", plan, q, "batch", (batch,), (torch.int32,))
     for name, dim in (("q", qk_dim), ("v", v.shape[3])):
         if dim % 8 or not 0 < dim <= MAX_DIM:
             raise ValueError(f"{name} has head dim {dim}; use a multiple of 8 up to {MAX_DIM}")
+    given = Call(
+        q, k, v, page_table, lengths, qk_dim**-0.5 if scale is None else scale, window, sinks,
+        softcap, 1.0 if k_scale is None else k_scale, 1.0 if v_scale is None else v_scale,
+        query_lengths, bool(return_lse), bool(invariant), plan,
+    )  # fmt: skip
     _check_options(given)
     _check_scales(given, pool)
 

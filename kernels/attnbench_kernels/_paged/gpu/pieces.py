@@ -1,0 +1,140 @@
+"""Tiles of a head, held in pieces, since Triton's sizes are powers of two and head dims are not.
+
+A head is cut into chunks, each a (start, size): 576 is 512 and 64. An fp8 chunk is read as 16-bit
+words, which tensor cores can transpose on the way from shared memory and bytes cannot, and so
+becomes two pieces: its even values and its odd ones. Any other chunk is one piece.
+"""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_WIDEN = """{ .reg .b32 sorted; .reg .b16 even, odd;
+prmt.b32 sorted, $1, 0, 0x3120; mov.b32 {even, odd}, sorted; cvt.rn.f16x2.e4m3x2 $0, HALF; }"""
+_WIDEN_EVEN = tl.constexpr(_WIDEN.replace("HALF", "even"))
+_WIDEN_ODD = tl.constexpr(_WIDEN.replace("HALF", "odd"))
+
+
+@triton.jit
+def columns(CHUNKS: tl.constexpr, PACKED: tl.constexpr) -> tl.tuple:
+    """For each piece, which of the head's values it holds."""
+    found = ()
+    for c in tl.static_range(len(CHUNKS)):
+        for parity in tl.static_range(PACKED):
+            found += (CHUNKS[c][0] + parity + PACKED * tl.arange(0, CHUNKS[c][1] // PACKED),)
+    return found
+
+
+@triton.jit
+def row_pointers(
+    pool: tl.tensor, page: tl.tensor, head: tl.tensor, slot: tl.tensor, strides: tl.tuple
+) -> tl.tensor:
+    """Strides count 16 bytes, which tells the compiler that rows are aligned."""
+    unit: tl.constexpr = 128 // pool.dtype.element_ty.primitive_bitwidth
+    offsets = page * strides[0] + slot * strides[2]
+    return pool + head.to(tl.int64) * strides[1] * unit + offsets.to(tl.int64) * unit
+
+
+@triton.jit
+def load_rows(
+    rows: tl.tensor,
+    live: tl.tensor,
+    DIM: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    PACKED: tl.constexpr,
+    OPERAND: tl.constexpr,
+) -> tl.tuple:
+    """Rows that are not live, and may be NaN, are never read and come out as zeros."""
+    found = ()
+    for c in tl.static_range(len(CHUNKS)):
+        words = CHUNKS[c][0] // PACKED + tl.arange(0, CHUNKS[c][1] // PACKED)
+        mask = live[:, None]
+        if CHUNKS[c][0] + CHUNKS[c][1] > DIM:
+            mask &= words[None, :] < DIM // PACKED
+        tile = tl.load(rows[:, None] + words[None, :], mask, 0)
+        if PACKED == 2:
+            found += (_widened(tile, 0).to(OPERAND), _widened(tile, 1).to(OPERAND))
+        else:
+            found += (tile.to(OPERAND),)
+    return found
+
+
+@triton.jit
+def _widened(words: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
+    """One e4m3 byte of each word as f16. The compiler's own code for this is three times as long."""
+    if INTERPRETED:
+        values = (words >> 8 * BYTE).to(tl.int8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:
+        values = tl.inline_asm_elementwise(
+            _WIDEN_ODD if BYTE else _WIDEN_EVEN, "=r,r", [words], tl.float16, True, 2
+        )
+    return values
+
+
+@triton.jit
+def load_scales(
+    scales: tl.tensor,
+    page: tl.tensor,
+    head: tl.tensor,
+    slot: tl.tensor,
+    strides: tl.tuple,
+    live: tl.tensor,
+    COUNT: tl.constexpr,
+) -> tl.tuple:
+    """For each block of 64 values, the keys' scales in f32.
+
+    Where alignment allows they arrive as 32-bit pairs, the least that can be copied ahead.
+    """
+    rows = scales + head.to(tl.int64) * strides[1]
+    rows += (page * strides[0] + slot * strides[2]).to(tl.int64)
+    found = ()
+    if scales.dtype.element_ty == tl.int32:
+        for i in tl.static_range(COUNT // 2):
+            pair = tl.load(rows + i, live, 0)
+            for half in tl.static_range(2):
+                bits = (pair >> 16 * half).to(tl.int16)
+                found += (bits.to(tl.float16, bitcast=True).to(tl.float32),)
+    else:
+        for i in tl.static_range(COUNT):
+            found += (tl.load(rows + i * strides[3], live, 0).to(tl.float32),)
+    return found
+
+
+@triton.jit
+def load_queries(
+    rows: tl.tensor, live: tl.tensor, where: tl.tuple, DIM: tl.constexpr, OPERAND: tl.constexpr
+) -> tl.tuple:
+    """The pieces of q as operands, and per row the factor that was taken out of them."""
+    loaded = ()
+    for i in tl.static_range(len(where)):
+        mask = live[:, None] & (where[i][None, :] < DIM)
+        loaded += (tl.load(rows[:, None] + where[i][None, :], mask, 0),)
+    factor = 1.0
+    if OPERAND == tl.float16 and rows.dtype.element_ty == tl.bfloat16:
+        # bf16 outranges f16. Dividing a row by its largest power of two makes it fit, exactly.
+        top = tl.full(live.shape, 1e-30, tl.float32)
+        for i in tl.static_range(len(where)):
+            top = tl.maximum(top, tl.max(tl.abs(loaded[i].to(tl.float32)), 1))
+        factor = (top.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+        scaled = ()
+        for i in tl.static_range(len(where)):
+            scaled += ((loaded[i].to(tl.float32) * (1 / factor)[:, None]).to(OPERAND),)
+    else:
+        scaled = ()
+        for i in tl.static_range(len(where)):
+            scaled += (loaded[i].to(OPERAND),)
+    return scaled, factor
+
+
+@triton.jit
+def store_rows(
+    rows: tl.tensor,
+    live: tl.tensor,
+    where: tl.tuple,
+    DIM: tl.constexpr,
+    values: tl.tuple,
+    factor: tl.tensor,
+) -> None:
+    for i in tl.static_range(len(where)):
+        mask = live[:, None] & (where[i][None, :] < DIM)
+        tl.store(rows[:, None] + where[i][None, :], values[i] * factor[:, None], mask)
