@@ -13,7 +13,7 @@ from attnbench._model.record import Record
 
 _NOT_INTERLEAVED = (
     "The two records were not interleaved, so drift between them can pass for a change in "
-    "absolute time. `attnbench compare` measures both revisions together."
+    "absolute time. The compare command measures both revisions together."
 )
 
 

@@ -52,7 +52,8 @@ def outputs(record: JudgedRecord) -> Iterator[Check]:
 
 
 def speed(record: JudgedRecord, twins_only: bool) -> Iterator[Check]:
-    """No arm is slower than its baseline."""
+    """No arm is slower than its baseline. Between two revisions, an arm with no twin is new."""
+    twins_only = twins_only or any(arm.twin for arm in record.arms())
     for arm in record.arms():
         baseline = record.baseline_of(arm)
         if baseline and (baseline.twin or not twins_only):

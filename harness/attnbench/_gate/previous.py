@@ -17,6 +17,7 @@ from attnbench._show.words import spread
 
 _TIMED_UNIT = re.compile(r"(.*/)?[nuµm]?s")
 _GAIN = Metric("speedup", better="higher")
+_COPIED = Check(State.MET, "the very same figures")
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,8 @@ class History:
                 continue
             if then.name != now.name:
                 yield new.here(Check(State.NOT_MEASURED, f"its baseline was {then.name}"))
+            elif _copied(old, new) and _copied(then, now):
+                yield new.here(_COPIED)
             elif not new.head.speedup:
                 yield new.here(incomparable(new.head, now.head))
             elif change := self._rule(new).compare(_gains(new, now), _gains(old, then), _GAIN.name):
@@ -86,6 +89,8 @@ class History:
                 return Check(State.NOT_MEASURED, f"its {what} was {a!r}, and is {b!r}")
         if not now.metric or was.metric != now.metric:
             return Check(State.UNMET, "its main metric changed its name, unit or direction")
+        if _copied(old, new):
+            return _COPIED
         change = self._rule(new).compare(new.runs, old.runs, now.metric.name)
         return (
             no_slower(change, f"against {self.before.name}") if change else incomparable(now, was)
@@ -123,6 +128,11 @@ class History:
         return ((old, new) for old, new in self._matches() if new and new.sound and old.sound)
 
 
+def _copied(old: JudgedArm, new: JudgedArm) -> bool:
+    """A committed record that a change left alone is not a second, noisy measurement."""
+    return [run.readings for run in old.runs] == [run.readings for run in new.runs]
+
+
 def _ids(old: Sequence[ArmRun], new: Sequence[ArmRun], same_seed: bool) -> Check:
     if not any(run.ids_digest for run in new):
         return Check(State.UNMET, "it gave token ids before, and gives none now")
@@ -149,6 +159,8 @@ def _counter(metric: Metric, was: Row, now: Row | None, margin: float) -> Check:
     """A counter is a cost. It fails when all of its runs lie beyond the earlier ones."""
     if now is None or now.metric != metric:
         return Check(State.UNMET, f"{metric.name} is no longer reported in the same unit")
+    if (now.min, now.max) == (was.min, was.max):
+        return Check(State.MET, "unchanged")
     if metric.better == "higher":
         excess, edge = (was.min or 0) - (now.max or 0), was.min or 0
     else:

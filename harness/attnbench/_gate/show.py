@@ -1,9 +1,11 @@
 """A checklist for people: on the terminal, and in markdown for a pull request."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from attnbench._gate.checklist import Check, Checklist, Line, State
 from attnbench._judge.summary import grouped
+from attnbench._model.cell import Cell
 from attnbench._model.record import Table
 from attnbench._show.markdown import bullets, escape, grid
 from attnbench._show.terminal import console, printable, say
@@ -24,7 +26,7 @@ _LONGEST_PAGE = 60_000  # GitHub refuses a comment of more than 65,536 character
 def evidence(line: Line, most: int) -> list[str]:
     """A line's checks in words, the worst first. Those that say the same are said once."""
     several = len({check.record for check in line.checks if check.record}) > 1
-    ordered = sorted(line.checks, key=lambda check: check.state.rank)
+    ordered = sorted(_without_fixed_axes(line.checks), key=lambda check: check.state.rank)
     groups = list(grouped(ordered, lambda c: (c.state, c.evidence, c.runs_needed)).values())
     state = line.state
     texts = [
@@ -35,12 +37,21 @@ def evidence(line: Line, most: int) -> list[str]:
     return texts + [f"and {rest} more"] * (rest > 0)
 
 
+def _without_fixed_axes(checks: Sequence[Check]) -> Sequence[Check]:
+    cells = {check.cell for check in checks if check.cell}
+    if len(cells) < 2:
+        return checks
+    fixed = set.intersection(*(set(cell.items) for cell in cells))
+    short = {cell: Cell(tuple(item for item in cell.items if item not in fixed)) for cell in cells}
+    return [replace(check, cell=check.cell and short[check.cell]) for check in checks]
+
+
 def describe(alike: Sequence[Check], with_record: bool = False) -> str:
     first = alike[0]
     text = _clipped(first.evidence)
     if first.runs_needed:
         text += f"; about {first.runs_needed} runs would decide it"
-    if len(alike) > 1 and not first.state.exit:
+    if len(alike) > _NAMED and not first.state.exit:
         return f"{text} ({len(alike)} checks)"
     subjects = [
         ", ".join(filter(None, (c.record * with_record, c.subject))) for c in alike[:_NAMED]

@@ -1,8 +1,10 @@
 """From files' entries to a record's cells, arms and runs."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from attnbench._imports.columns import Choices, arm_in, directed
 from attnbench._imports.files import File
@@ -81,8 +83,11 @@ def _ratios(record: Record) -> tuple[Table, ...]:
     return (Table("Ratio of medians", ("cell", "arm", "ratio"), tuple(rows), note),) if rows else ()
 
 
+@lru_cache(maxsize=4096, typed=True)
 def _clean(value: Value) -> Value:
-    return " ".join(scrub(value).split()) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    return " ".join(scrub(unicodedata.normalize("NFC", value)).split())
 
 
 def _with_arms(files: Sequence[File], by: str | None, choices: Choices) -> list[tuple[str, Entry]]:
@@ -110,7 +115,7 @@ def _settings(entries: Sequence[tuple[str, Entry]], named: Sequence[str], tool: 
     for name in named:
         if name not in known and tool != "csv":  # a table has checked its own columns
             raise unknown("setting for --axis", name, known)
-    found = {(arm, *item): None for arm, entry in entries for item in entry.settings.items()}
+    found = {(arm, n, _clean(v)): None for arm, e in entries for n, v in e.settings.items()}
     counts = Counter((arm, name) for arm, name, _ in found)
     return list(dict.fromkeys([*named, *(name for (_, name), n in counts.items() if n > 1)]))
 

@@ -15,6 +15,9 @@ _BOOKKEEPING = re.compile(
     r"_(?:(?:run|rep|repeat|repetition|trial|iter|iteration|sample|attempt)(?:_(?:id|no|index))?"
     r"|seed|index|row|status|error|unnamed_\d+)_|.*_(?:date|datetime|timestamp|started|created)_.*|_"
 )
+_WITH_UNIT = re.compile(r"[\d.,]{1,40} ?[^\W\d][\w/]{0,10}")
+# How people leave a field empty on purpose.
+BLANKS = ("", "-", "--", "–", "—", "n/a", "na", "none", "null")
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ def _measure(name: str, sheets: Sequence[Sheet]) -> Metric | None:
     texts = {text for sheet in sheets for text in sheet.texts(name) if text}
     figures = sum(map(is_number, texts))
     if metric := metric_named(name):
-        return metric if figures or not texts else None
+        return metric if figures or not texts or any(map(_WITH_UNIT.fullmatch, texts)) else None
     if not texts or figures < len(texts):
         return None
     numbers = (number for sheet in sheets for number in sheet.numbers(name))
@@ -85,7 +88,7 @@ def _main_first(metrics: Sequence[Metric], sheets: Sequence[Sheet]) -> list[Metr
     """The main metric is the first time or rate among those that the most rows have."""
 
     def filled(metric: Metric) -> int:
-        return sum(n is not None for sheet in sheets for n in sheet.numbers(metric.name))
+        return sum(t.lower() not in BLANKS for sheet in sheets for t in sheet.texts(metric.name))
 
     main = max((metric for metric in metrics if metric.better), key=filled, default=None)
     return [main, *(metric for metric in metrics if metric != main)] if main else []

@@ -1,9 +1,10 @@
 """Plain tables. A row is a run, and a row without figures is a run that failed."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from attnbench._imports.columns import Columns
+from attnbench._imports.columns import BLANKS, Columns
+from attnbench._imports.units import metric_named
 from attnbench._imports.results import Entry, Results
 from attnbench._model.cell import Value, coerce
 from attnbench._model.outcome import Reading, Status
@@ -30,7 +31,7 @@ def read(sheet: Sheet, columns: Columns) -> Results:
         for metric, (texts, numbers) in figures.items():
             if (number := numbers[row]) is not None:
                 readings.append(Reading(metric, number))
-            elif re.match(r"\W*\d", texts[row]) and not _outcome(texts[row]):
+            elif re.match(r"(?!#)\D*\d", texts[row]) and not _outcome(texts[row]):
                 cause = f"{metric.name} {texts[row]!r:.40} is not a plain number"
                 raise sheet.error(row, f"{cause}; put a unit in the column's name")
             elif texts[row]:
@@ -44,11 +45,20 @@ def read(sheet: Sheet, columns: Columns) -> Results:
         status, reason = _status([*beyond, statuses[row], *([] if measured else remarks)], measured)
         own = {name: column[row] for name, column in axes.items() if column[row] != ""}
         arm = {name: column[row] for name, column in settings.items()}
+        if row == 0 and _only_units(fields, own, remarks):
+            raise sheet.error(row, "it looks like a row of units; put them in the columns' names")
         if status is Status.OK:
             entries.append(Entry(own, readings, arm))
         else:
             entries.append(Entry(own, (), arm, status, reason or f"no {columns.metrics[0].name}"))
     return Results("csv", entries, compared=columns.arm)
+
+
+def _only_units(fields: Sequence[str], axes: Mapping[str, Value], remarks: Sequence[str]) -> bool:
+    if any(_outcome(text) or re.search(r"\d", text) for text in fields):
+        return False
+    unnamed = axes.values() and all(str(value).lower() in BLANKS for value in axes.values())
+    return bool(unnamed) or any(metric_named(f"in {text}") for text in (*remarks, *fields[1:]))
 
 
 def _outcome(text: str) -> Status | None:

@@ -222,5 +222,5 @@ class _Runs:
         try:
             return kind(text.lower())
         except ValueError:
-            cause = str(unknown(column, text[:40], kind)) if text else "the row is cut short"
+            cause = str(unknown(column, text[:40], map(str, kind))) if text else "the row is cut short"
             raise self.sheet.error(row, cause) from None

@@ -1,6 +1,7 @@
 """From a file's bytes to its text."""
 
 import codecs
+import re
 from pathlib import Path
 
 from attnbench._model.errors import InputError
@@ -23,6 +24,7 @@ _NOT_TEXT = {
     b"version https://git-lfs": "a Git LFS pointer; fetch the file with git lfs pull",
 }
 _END_OF_FILE = "\x1a"  # left by DOS tools
+_FENCE = re.compile(r"```\w*(?=\n)")  # around text copied from a page or a chat
 
 
 def read_text(path: Path, limit: int = MAX_BYTES) -> str:
@@ -47,7 +49,10 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
         ) from None
     if "\0" in text:
         raise InputError(f"{path} is not text: it holds zero bytes. Save it as UTF-8 text")
-    return text.lstrip("\ufeff").rstrip(_END_OF_FILE).replace("\r\n", "\n").replace("\r", "\n")
+    text = text.lstrip("\ufeff").rstrip(_END_OF_FILE).replace("\r\n", "\n").replace("\r", "\n")
+    if (fence := _FENCE.match(text)) and text.rstrip().endswith("\n```"):
+        return text[fence.end() :].rstrip().removesuffix("```")
+    return text
 
 
 def _decode(data: bytes) -> str:

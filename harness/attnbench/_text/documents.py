@@ -18,6 +18,7 @@ _SPACE = re.compile(r"[\s\ufeff]*")  # joined files keep each one's byte order m
 # tomllib takes quadratic time over a key of many dotted parts.
 _PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+"""
 _DEEP_KEY = re.compile(rf"(?:^|[{{,])[ \t]*+\[{{0,2}}[ \t]*+(?:{_PART}){{{MAX_DEPTH}}}", re.M)
+_COMMAS = (",}", ",]", ",\n}", ",\n]")
 _HINTS = {
     "[“”‘’]": "Replace its curly quotes with straight ones",  # noqa: RUF001
     "[\u00a0\u202f\u200b]": "Replace its no-break or zero-width space with a plain one",
@@ -59,6 +60,8 @@ def parse_json(text: str, path: Path) -> list[Any]:
             except json.JSONDecodeError as error:
                 cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
                 cause = "it is cut short" if cut else error.msg.removesuffix(" at")
+                if text[max(error.pos - 200, 0) : error.pos + 1].replace(" ", "").endswith(_COMMAS):
+                    cause = "a comma follows the last item"
                 where = f"{path}, line {error.lineno}"
                 hint = _hint(text, error.lineno)
                 raise InputError(f"{where}: not valid JSON: {cause}{hint}") from None

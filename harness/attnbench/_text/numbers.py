@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
@@ -9,7 +10,7 @@ Mark: TypeAlias = Literal[".", ","]
 
 _LONGEST = 400  # characters; the largest float has 309 digits
 # A space or an apostrophe between digits can only group thousands.
-_GROUPING = re.compile(r"(?<=\d)[ '\u2019\u00a0\u202f\u2009](?=\d{3}(?!\d))")
+_GROUPING = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
 _FORMS: dict[Mark, re.Pattern[str]] = {
     mark: re.compile(
         rf"[-+]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{other}]\d{{2,3}})*[{other}]\d{{3}})(?:[{mark}]\d*)?"
@@ -23,6 +24,7 @@ def number_in(text: str, mark: Mark) -> float | None:
     """The finite number that the text is under this decimal mark. "12.5 ± 0.1" is 12.5."""
     if len(text) > _LONGEST:
         return None
+    text = text if text.isascii() else unicodedata.normalize("NFKC", text)
     bare = _GROUPING.sub("", text.partition("±")[0].strip().lstrip("'").replace("−", "-"))
     if not _FORMS[mark].fullmatch(bare):
         return None

@@ -74,7 +74,7 @@ class Sheet:
                 "," in text or self.delimiter == ";"
             ):
                 cause = f"{name} {text!r:.40} may hold decimals or thousands"
-                raise self.error(texts.index(text), f"{cause}; give --decimal , or --decimal .")
+                raise self.error(texts.index(text), f"{cause}; save the file without thousands separators, or import it with --decimal")
         return "."
 
     @cached_property

@@ -1,0 +1,56 @@
+#!/usr/bin/env bash
+# The body of the action in action.yml, which sets the GATE_ variables.
+set -euo pipefail
+
+refuse() {
+  echo "::error title=attnbench::$1"
+  exit 2
+}
+
+[[ $GATE_UNDECIDED =~ ^(fail|warn)$ ]] || refuse "The input undecided must be fail or warn."
+[[ $GATE_BASE =~ ^0*$ ]] && refuse "This event has no base revision. Set the input base."
+[[ -z $GATE_CRITERIA || -f $GATE_CRITERIA ]] || refuse "The input criteria names no file."
+
+# actions/checkout fetches a single commit unless told otherwise.
+base=$GATE_BASE
+if ! git rev-parse --quiet --verify --end-of-options "$base^{commit}" > /dev/null; then
+  depth=()
+  [[ $(git rev-parse --is-shallow-repository) == true ]] && depth=(--depth=1)
+  git fetch --quiet --no-tags "${depth[@]}" -- origin "${base#origin/}" ||
+    refuse "The base revision could not be fetched. Check the input base."
+  base=$(git rev-parse FETCH_HEAD)
+fi
+[[ $base =~ ^[0-9a-f]{40,}$ ]] && base=$(git rev-parse --short "$base")
+
+# xargs splits words and honours quotes, and expands nothing.
+words=$(xargs printf '%s\n' <<< "$GATE_ARGUMENTS") || refuse "The input arguments has an open quote."
+arguments=()
+[[ -n $words ]] && mapfile -t arguments <<< "$words"
+
+folder=$(mktemp -d "$RUNNER_TEMP/attnbench-XXXXXX")
+echo "folder=$folder" >> "$GITHUB_OUTPUT"
+
+status=0
+attnbench compare "$GATE_SUITE" --rev="$base" --margin="$GATE_MARGIN" --budget="$GATE_BUDGET" \
+  --out="$folder/record" "${arguments[@]}" || status=$?
+
+# After 0, 1 and 4 there is a record, and the gate has the last word on it.
+if [[ $status =~ ^[014]$ ]]; then
+  status=0
+  attnbench gate "$folder/record" ${GATE_CRITERIA:+"--criteria=$GATE_CRITERIA"} \
+    --markdown="$folder/gate.md" --junit="$folder/gate.xml" || status=$?
+  [[ -f $folder/gate.md ]] && cat "$folder/gate.md" >> "$GITHUB_STEP_SUMMARY"
+fi
+
+case $status in
+  0) result=passed ;;
+  3) result=undecided ;;
+  *) result=failed ;;
+esac
+printf 'result=%s\nstatus=%s\n' "$result" "$status" >> "$GITHUB_OUTPUT"
+
+if [[ $result == undecided && $GATE_UNDECIDED == warn ]]; then
+  echo "::warning title=attnbench::The gate is undecided. A longer budget or a wider margin decides it."
+  exit 0
+fi
+exit "$status"
