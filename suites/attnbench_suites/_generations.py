@@ -88,7 +88,7 @@ class Generations:
 
     def __init__(self, task: Task, width: int = 1) -> None:
         check_width(width)
-        self.task, self._width, self._prompt = task, width, task.prompt
+        self.task, self._width = task, width
         self._spare = task.tokens + width
         if width > 1:  # plans read to the end of a bucket, which must lie within the pool
             self._spare = rounded_capacity(task.context + self._spare) - task.context
@@ -218,6 +218,10 @@ class Generations:
         decoder = Decoder(self.task.weights, self._sequences[storage], open_attention(attention))
         self._decoders.append(decoder)
         return decoder
+
+    @functools.cached_property
+    def _prompt(self) -> list[int]:
+        return self.task.prompt
 
     @functools.cached_property
     def _prefilled(self) -> Decoder:

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from attnbench_suites._decoder.rounds import Tally
 
 _DEFAULT_CONTEXT = "128"
-_MOST_TOKENS = 2**24  # positions are counted in f32
 
 
 def generate(
@@ -48,8 +47,6 @@ def generate(
     if prompt is not None and context is not None:
         raise InputError("give either a prompt or --context, which makes one up")
     length = parse_count(context or _DEFAULT_CONTEXT)
-    if length + tokens > _MOST_TOKENS:
-        raise InputError(f"{length + tokens:,} tokens are over the limit of {_MOST_TOKENS:,}")
 
     from attnbench_suites._decoder.engine import Engine, Settings
     from attnbench_suites._decoder.rounds import Tally
@@ -57,10 +54,11 @@ def generate(
     engine = Engine(
         Settings(model, weights, dtype, device, attention, kv_dtype, drafter, width, chunk)
     )
-    given = engine.text.filler(length) if prompt is None else engine.text.encode(prompt, chat)
-    if not given:
+    given = None if prompt is None else engine.text.encode(prompt, chat)
+    if not length or given == []:
         raise InputError("the prompt is empty; give some text, or --context N")
-    engine.load(engine.blocks_for(len(given), tokens))
+    engine.load(engine.blocks_for(len(given) if given else length, tokens))
+    given = given or engine.text.filler(length)  # only once the cache is known to fit
     _note(f"model: {engine.description}")
 
     spell, tally = engine.text.stream(given), Tally()

@@ -10,7 +10,6 @@ from attnbench import InputError
 from attnbench_suites._commands import _decoder_options as options
 
 _DEFAULT_BLOCKS = 2304  # a prompt of 32k tokens, and 4k more
-_MOST_BLOCKS = 2**20  # positions are counted in f32
 _GRACE_SECONDS = 2  # that open streams get once the server is told to stop
 
 
@@ -22,7 +21,7 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     blocks: Annotated[
         int,
-        typer.Option(min=4, max=_MOST_BLOCKS, help="The KV budget, in blocks of 16 tokens."),
+        typer.Option(min=4, help="The KV budget, in blocks of 16 tokens."),
     ] = _DEFAULT_BLOCKS,
     slots: Annotated[
         int, typer.Option(min=1, max=256, help="Requests that take turns; others wait.")

@@ -1,7 +1,8 @@
 """Reads a Llama-family checkpoint in the safetensors format."""
 
 import json
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,15 @@ from attnbench_suites._models import Model, Shape
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _FIXED_ROPES = ("default", "linear", "llama3", "yarn")  # the others change with the length
+
+
+@contextmanager
+def naming(model: str) -> Iterator[None]:
+    """Says which model a refusal is about; there may be a draft model too."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"model {model}: {error}") from None
 
 
 def read_config(folder: Path) -> Any:

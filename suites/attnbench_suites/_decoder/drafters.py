@@ -72,17 +72,17 @@ class LookupDrafter:
 
 
 class SyntheticDrafter:
-    """Knows the continuation, and gets each of its tokens right with a set probability.
+    """Knows the continuation, and gets a set share of its tokens right, at seeded positions.
 
-    Seeded weights write noise that nothing could predict. The pattern is tied to positions, so
-    every arm and width meets the same one. Drafting costs nothing here, unlike a real drafter's.
+    Seeded weights write noise that nothing could predict. Every arm and width meets the same
+    pattern. Drafting costs nothing here, unlike a real drafter's.
     """
 
     def __init__(self, script: Sequence[int], acceptance: float) -> None:
-        chance = random.Random(0)
-        self._drafts = [
-            token if chance.random() < acceptance else int(not token) for token in script
-        ]
+        self._drafts = list(script)
+        wrong = round((1 - acceptance) * len(script))
+        for at in random.Random(0).sample(range(len(script)), wrong):
+            self._drafts[at] = int(not script[at])
 
     def start(self, prompt: Sequence[int]) -> None:
         self._prompt_length = len(prompt)
@@ -96,7 +96,7 @@ def default_drafter(target: Source) -> str:
 
 
 def synthetic_acceptance(name: str) -> float | None:
-    """The probability in a name such as `synthetic:0.6`; None for another kind of drafter."""
+    """The share in a name such as `synthetic:0.6`; None for another kind of drafter."""
     kind, colon, typed = name.partition(":")
     if kind != "synthetic":
         return None
@@ -105,7 +105,7 @@ def synthetic_acceptance(name: str) -> float | None:
     except ValueError:
         acceptance = 0.0
     if not 0 < acceptance <= 1:
-        raise InputError(f"drafter {name!r}: give a probability above 0, as in synthetic:0.6")
+        raise InputError(f"drafter {name!r}: give a share from 0 to 1, as in synthetic:0.6")
     return acceptance
 
 

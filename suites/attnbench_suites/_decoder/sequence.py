@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnbench import InputError
 from attnbench_kernels.cache import LayerShape, PagedCache, Rows, append
 from attnbench_suites._decoder.weights import Weights
 
@@ -13,6 +14,7 @@ LAYOUT = "NHD"  # consecutive pages are then one contiguous run, which SDPA and 
 # Tokens. Tables and capacities grow by this step, so that similar requests share a graph and
 # the last bucket of a plan lies inside the pool.
 CAPACITY_STEP = 256
+_MOST_TOKENS = 2**24  # positions are counted in f32
 
 
 def rounded_capacity(tokens: int) -> int:
@@ -26,6 +28,8 @@ def default_chunk(device: torch.device) -> int:
 
 def new_cache(weights: Weights, context: int, chunk: int, **options: Any) -> PagedCache:
     """A cache for the model's attention layers. Sliding ones can go back by `chunk` tokens."""
+    if context > _MOST_TOKENS:
+        raise InputError(f"{context:,} tokens are over the decoder's limit of {_MOST_TOKENS:,}")
     shapes = [block.heads.shape for block in weights.blocks if block.heads]
     return PagedCache(
         [LayerShape(s.kv_heads, s.qk_dim, s.value_dim, s.window, s.shared_kv) for s in shapes],

@@ -36,10 +36,8 @@ class Source:
         attnbench.require_memory(weights.parameter_count(self.model) * dtype.itemsize, self.device)
         if self.folder is None:
             return weights.seeded(self.model, dtype, self.device)
-        try:
+        with checkpoint.naming(self.model.name):
             return checkpoint.read(self.folder, self.model, dtype, self.device)
-        except InputError as error:
-            raise InputError(f"model {self.model.name}: {error}") from None
 
 
 def default_kind(model: str, device: str) -> str:
@@ -59,6 +57,8 @@ def default_dtype(model: str, device: str) -> str:
 def find(name: str, device: str, kind: str | None = None, dtype: str | None = None) -> Source:
     """What `--model` names, downloaded if need be."""
     model = _models.load(name)
+    if any(layer.compress_ratio for layer in model.layers):
+        raise InputError(f"model {name}: the decoder has no compressed layers; see the suite mixed")
     kind, dtype = kind or default_kind(name, device), dtype or default_dtype(name, device)
     for option, value, allowed in (("weights", kind, KINDS), ("dtype", dtype, DTYPES)):
         if value not in allowed:
@@ -74,18 +74,15 @@ def find(name: str, device: str, kind: str | None = None, dtype: str | None = No
 
 
 def _download(repository: str) -> Path:
-    import huggingface_hub
+    from huggingface_hub import hf_hub_download, snapshot_download
 
-    try:
-        # Refuses another architecture before fetching its gigabytes.
-        checkpoint.read_config(
-            Path(huggingface_hub.hf_hub_download(repository, "config.json")).parent
-        )
-        return Path(huggingface_hub.snapshot_download(repository, allow_patterns=_HUB_FILES))
-    except InputError as error:
-        raise InputError(f"model {repository}: {error}") from None
-    except Exception as error:  # the types differ with the client's version and its transport
-        raise InputError(
-            f"model {repository}: the download failed ({type(error).__name__}); try again, or "
-            "give a local copy"
-        ) from None
+    with checkpoint.naming(repository):
+        # The config is in the Hub's cache by now. It refuses another architecture before
+        # gigabytes are fetched.
+        config = hf_hub_download(repository, "config.json", local_files_only=True)
+        checkpoint.read_config(Path(config).parent)
+        try:
+            return Path(snapshot_download(repository, allow_patterns=_HUB_FILES))
+        except Exception as error:  # the types differ with the client's version and its transport
+            cause = f"the download failed ({type(error).__name__})"
+            raise InputError(f"{cause}; try again, or give a local copy") from None

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from attnbench import InputError
+from attnbench_suites._decoder.checkpoint import naming, read_config
 from attnbench_suites._decoder.source import Source
 
 
@@ -33,12 +34,14 @@ class Tokens(Bytes):
     """A checkpoint's own tokenizer."""
 
     def __init__(self, source: Source) -> None:
-        from transformers import AutoTokenizer
-
         assert source.folder
         self._name = source.model.name
+        with naming(self._name):
+            config = read_config(source.folder)
+        from transformers import AutoTokenizer
+
         try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(source.folder)
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(source.folder, config=config)
             settings = source.folder / "generation_config.json"
             ends = (
                 json.loads(settings.read_bytes()).get("eos_token_id") if settings.exists() else []

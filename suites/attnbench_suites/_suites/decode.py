@@ -8,7 +8,7 @@ from attnbench_suites._generations import MODEL_AXES, Generations, Task
     model=["llama-3.1-8b", "gemma-4-31b"],
     **MODEL_AXES,
     context=lambda device: [256, 1024] if device == "cpu" else [2048, 8192, 32768],
-    tokens=32,
+    tokens=16,
 )
 def decode(
     model: str, weights: str, dtype: str, context: int, tokens: int, device: str

@@ -19,7 +19,7 @@ from attnbench_suites._generations import MODEL_AXES, Generations, Task, text
     model=["llama-3.1-8b"],
     **MODEL_AXES,
     context=lambda device: 1024 if device == "cpu" else 32768,
-    tokens=32,
+    tokens=16,
 )
 def kv_quality(
     model: str, weights: str, dtype: str, context: int, tokens: int, device: str

@@ -11,12 +11,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from attnbench import InputError
+from attnbench_suites._commands.serve import serve
+
 openai = pytest.importorskip("openai")
 pytest.importorskip("fastapi")
 pytest.importorskip("uvicorn")
 
 BLOCKS = 4096
 MAIN = [sys.executable, "-c", "from attnbench._cli.main import main; main()"]
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the client's, of this route
 IDS = {"return_token_ids": True}
 
 
@@ -139,8 +143,5 @@ def test_a_bad_request_is_told_its_cause(port, body, status, cause):
 
 
 def test_a_taken_port_is_a_usage_error(port):
-    from attnbench import InputError
-    from attnbench_suites._commands.serve import serve
-
     with pytest.raises(InputError, match="choose another --host or --port"):
         serve(port=port)
