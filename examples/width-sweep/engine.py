@@ -50,7 +50,7 @@ while made < options.n:
     made += next((n for n in range(1, width) if drafts.random() > ACCEPTANCE), width)
     rounds += 1
 
-seconds = total_ms / 1e3 * random.gauss(1, 0.01)
+seconds = total_ms / 1e3 * random.gauss(1, float(os.environ.get("ENGINE_NOISE", 0.01)))
 print(f"\x1b[32m[Generated {options.n} tokens in {seconds:.2f}s = ", end="")
 print(f"{options.n / seconds:.2f} tok/s]\x1b[0m")
 print(

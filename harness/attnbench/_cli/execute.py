@@ -1,6 +1,8 @@
 """`attnbench exec`."""
 
-from typing import Annotated
+import re
+from dataclasses import replace
+from typing import Annotated, Any
 
 import typer
 
@@ -9,6 +11,10 @@ from attnbench._cli.options import _option, _Text, _Texts
 from attnbench._model.errors import Exit
 
 _FIGURE = "NAME=REGEX"
+# A record gets committed, so its command names no machine.
+_REMOTE_HOST = re.compile(
+    r"(?:(?<=http://)|(?<=https://))(?!(?:localhost|127\.0\.0\.1)(?![\w.-]))(?:[\w.-]+|\[[\w:]+\])"
+)
 
 
 @measuring
@@ -45,6 +51,9 @@ def execute(
     tokens: Annotated[
         int | None, _option(value="N", text="Tokens to stream from a server. Default: 64.")
     ] = None,
+    prompt: Annotated[
+        _Text, _option(value="ids|words", text="What a server's prompts are made of. Default: ids.")
+    ] = None,
     path_counter: Annotated[
         _Text, _option(value="REGEX", text="Proves what ran by a counter at a server's /metrics.")
     ] = None,
@@ -73,7 +82,7 @@ def execute(
         "setup": list(setup or ()),
         "cleanup": list(cleanup or ()),
         "quiet": wait_quiet,
-        "request": None if tokens is None else {"tokens": tokens},
+        "request": _given({"tokens": tokens, "prompt": prompt}) or None,
         "path_counter": path_counter,
     }
     suite = build(
@@ -84,6 +93,11 @@ def execute(
         names=name or (),
         paths=path or (),
         lossy=lossy or (),
-        shared={key: value for key, value in keys.items() if value is not None},
+        shared=_given(keys),
     )
-    return measure(suite, options).status
+    line = tuple(_REMOTE_HOST.sub("HOST", word) for word in options.line)
+    return measure(suite, replace(options, line=line)).status
+
+
+def _given(keys: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in keys.items() if value is not None}

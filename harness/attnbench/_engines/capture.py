@@ -5,7 +5,8 @@ from collections import deque
 from dataclasses import dataclass
 
 KEPT_BYTES = 4 << 20  # from each end of a stream
-_TAIL_LINES, _TAIL_CHARACTERS = 5, 400
+_TAIL_LINES = 5
+_LINE_END = 100  # characters shown from each end of a long line
 # Colours and cursor moves, titles and links, character sets.
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*+[ -/]*+[@-~]|\][^\x07\x1b\n]*+(?:\x07|\x1b\\)|[()].)")
 
@@ -59,8 +60,13 @@ def one_line(text: str) -> str:
 
 
 def _tail(text: str) -> str:
-    end = text.rstrip()
-    lines = end[-_TAIL_CHARACTERS:].split("\n")
-    if len(end) > _TAIL_CHARACTERS:  # half of a path could not be scrubbed from the record
-        lines[0] = "..." + (lines[0].partition(" ")[2] if len(lines) > 1 else lines[0])
-    return " | ".join(list(filter(None, map(one_line, lines)))[-_TAIL_LINES:])
+    lines = text.rstrip().rsplit("\n", _TAIL_LINES)[-_TAIL_LINES:]
+    return " | ".join(filter(None, map(_shortened, lines)))
+
+
+def _shortened(line: str) -> str:
+    if len(line) > 2 * _LINE_END:
+        # Whole words only: half of a path could not be scrubbed from the record.
+        start, end = line[:_LINE_END].rpartition(" ")[0], line[-_LINE_END:].partition(" ")[2]
+        line = f"{start} ... {end}"
+    return one_line(line)

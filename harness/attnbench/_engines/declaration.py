@@ -164,7 +164,9 @@ def _finder(value: Any, **others: table.Reader[Any]) -> tuple[Finder, dict[str, 
 
 
 def _figure(value: Any) -> tuple[Finder, str, Take]:
-    finder, keys = _finder(value, unit=table.name, take=table.one_of("choice", Take))
+    finder, keys = _finder(
+        value, unit=table.name, take=table.one_of("choice", [t.value for t in Take])
+    )
     if finder.where.scraped and "take" in keys:
         raise InputError("take is for a pattern or a key; the series that match are summed")
     return finder, keys.get("unit", ""), Take(keys.get("take", Take.LAST))

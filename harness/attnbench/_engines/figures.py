@@ -141,15 +141,19 @@ def _too_long(purpose: str) -> Unreadable:
     return Unreadable(f"printed over {2 * KEPT_BYTES >> 20} MiB, too much to {purpose}")
 
 
-def _json_values(text: str, key: str) -> Iterator[Any]:
+def _json_values(text: str, key: str) -> list[Any]:
     """The values at a dotted key, in every JSON document that begins a line."""
     decoder, at, bad = json.JSONDecoder(), 0, 0
-    while bad < _MOST_BAD_JSON and (start := _LINE_OF_JSON.search(text, at)):
+    values: list[Any] = []
+    while start := _LINE_OF_JSON.search(text, at):
         try:
             document, at = decoder.raw_decode(text, start.end())
-            yield from list(_at(document, key))
+            values += list(_at(document, key))
         except (ValueError, RecursionError):
-            at, bad = start.end() + 1, bad + 1
+            if (bad := bad + 1) > _MOST_BAD_JSON:
+                return []  # it is a log that only looks like JSON, and is searched as text
+            at = start.end() + 1
+    return values
 
 
 def _at(value: Any, key: str) -> Iterator[Any]:

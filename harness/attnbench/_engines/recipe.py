@@ -26,6 +26,7 @@ class EngineRecipe:
         return self.arm.name
 
     def open(self) -> Session:
+        self.site.check_open()
         shared = self.arm, self.job, self.values, self.site
         session: EngineSession = (
             ServerSession(*shared, self.own_prompts)

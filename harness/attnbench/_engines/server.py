@@ -157,9 +157,10 @@ class ServerSession(EngineSession):
             self.limits.seconds()
             if not self._server:
                 raise ArmFailure(Status.FAILED, f"the server {reply}") from None
-            died = self._server.wait(_LAST_WORDS_SECONDS)
-            fate = f", and {how_it_ended(self._server.status or 0)}" if died else ""
-            self._server.end()
+            fate = ""
+            if self._server.wait(_LAST_WORDS_SECONDS):
+                self._server.end()
+                fate = f", and {how_it_ended(self._server.status or 0)}"
             raise failure(f"the server {reply}{fate}", self._log()) from None
 
 

@@ -48,8 +48,8 @@ class EngineStage:
 
     def lineup(self, job: Job) -> Lineup:
         arms, site = self._suite.arms, self._site
-        values = {"device": site.device.kind, "here": self._here, "run": job.run, "seed": job.seed}
-        values |= job.cell.values
+        values = job.cell.values | {"device": site.device.kind, "here": self._here}
+        values |= {"run": job.run, "seed": job.seed}
         asked = Counter(_target(arm, values) for arm in arms)
         return Lineup(
             [EngineRecipe(arm, job, values, site, asked[_target(arm, values)] > 1) for arm in arms],

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from attnbench._model.cell import Value
@@ -88,16 +88,20 @@ def pattern(value: Any) -> re.Pattern[str]:
         raise InputError(
             "write a regular expression, in 'single quotes' so that \\b stays as it is"
         )
+    if re.search(r"\[:[a-z]{4,6}:\]\]", value):
+        raise InputError(
+            r"patterns are Python's, which lack [[:digit:]] and its kin; write \d or \s"
+        )
     try:
         return re.compile(value, re.M)
     except (re.error, OverflowError, RecursionError, ValueError) as error:
         raise InputError(f"{value!r:.60} is not a regular expression: {error}") from None
 
 
-def one_of(kind: str, choices: Iterable[str]) -> Reader[str]:
+def one_of(kind: str, choices: Sequence[str]) -> Reader[str]:
     def read(value: Any) -> str:
-        if text(value) not in (known := list(choices)):
-            raise unknown(kind, value, known)
+        if text(value) not in choices:
+            raise unknown(kind, value, choices)
         return value
 
     return read
