@@ -80,8 +80,7 @@ def verify(
             options = [word for text in case or () for word in ("--case", text)]
         else:
             scope = Scope(sandbox.device != "cpu", full, bool(layers), block_scales)
-            status = stack.enter_context(Console(stderr=True).status("starting"))
-            findings = session.verify(sandbox, layers, scope, status.update)
+            findings = session.verify(sandbox, layers, scope, Console(stderr=True, highlight=False))
     seconds = time.monotonic() - started
     how = report.Invocation(target, sandbox.device, sandbox.conditions, options, seconds)
     typer.echo(report.describe(findings, how))

@@ -5,8 +5,12 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from attnbench import InputError
+
 _HEADS_AND_DIMS = re.compile(r"(\d{1,6})/(\d{1,6})[x×](\d{1,6})(?:/(\d{1,6}))?")
-_OPTION = re.compile(r"(window)(\d{1,10})|(softcap|scale)([\d.]+(?:e-?\d+)?)|(sinks|shared)")
+_OPTION = re.compile(
+    r"(window)(\d{1,10})|(softcap|scale)((?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)|(sinks|shared)"
+)
 
 
 @dataclass(frozen=True)
@@ -29,11 +33,11 @@ class Shape:
         for name in ("q_heads", "kv_heads", "qk_dim", "v_dim", "window", "softcap", "scale"):
             value = getattr(self, name)
             if value is not None and not 0 < value < math.inf:
-                raise ValueError(f"{name} must be above 0, not {value}")
+                raise InputError(f"{name} must be above 0, not {value}")
         if self.q_heads % self.kv_heads:
-            raise ValueError(f"{self.q_heads} query heads cannot share {self.kv_heads} KV heads")
+            raise InputError(f"{self.q_heads} query heads cannot share {self.kv_heads} KV heads")
         if self.shared_kv and self.value_dim > self.qk_dim:
-            raise ValueError(f"a V of {self.v_dim} cannot be a view of a K of {self.qk_dim}")
+            raise InputError(f"a V of {self.v_dim} cannot be a view of a K of {self.qk_dim}")
 
     @property
     def value_dim(self) -> int:
@@ -72,13 +76,13 @@ def is_shape(text: str) -> bool:
 
 
 def parse_shape(label: str) -> Shape:
-    """The shape that a label stands for; a ValueError says how to write one."""
+    """The shape that a label stands for; an error says how to write one."""
     first, *rest = (part.strip() for part in label.lower().split("+"))
     sizes = _HEADS_AND_DIMS.fullmatch(first)
     matches = [_OPTION.fullmatch(part) for part in rest]
     if not sizes or not all(matches):
-        raise ValueError(
-            "write a shape as Q_HEADS/KV_HEADSxDIM[/V_DIM], then any of "
+        raise InputError(
+            f"{label!r:.80} is no shape; write Q_HEADS/KV_HEADSxDIM[/V_DIM], then any of "
             "+windowN +softcapC +scaleS +sinks +shared"
         )
     options: dict[str, Any] = {}

@@ -44,12 +44,7 @@ def load(source: str | os.PathLike[str]) -> Model:
 
 def shapes(source: str) -> tuple[Shape, ...]:
     """The distinct layer shapes of a model, or the one shape that a label spells out."""
-    if not is_shape(source):
-        return load(source).shapes
-    try:
-        return (parse_shape(source),)
-    except ValueError as error:
-        raise InputError(f"shape {source}: {error}") from None
+    return (parse_shape(source),) if is_shape(source) else load(source).shapes
 
 
 def _name_of(config: Path) -> str:

@@ -104,6 +104,9 @@ def _edges(base: Case, scope: Scope) -> Iterator[Changes]:
     for edge in (2, base.page, 2 * base.page, 64, 128, 256, 512, 1024):
         yield {"lengths": (edge - 1, edge, edge + 1)}
     yield {"lengths": tuple(range(1, 19))}
+    if scope.interpreted:  # few heads, to reach several of a kernel's tiles and splits
+        yield {"lengths": (259,)}
+        yield {"lengths": (1030,), "q_heads": 1, "kv_heads": 1}
 
 
 def _widths(base: Case, scope: Scope) -> Iterator[Changes]:
@@ -189,6 +192,7 @@ def _alone(base: Case, scope: Scope) -> Iterator[Changes]:
         if "storage" not in option:
             yield option
             yield option | {"width": 3}
+    yield {"window": 20, "lengths": (270,)}  # whole tiles lie left of the window
     if window := base.window:  # a model's own, which may be longer than the other cases
         yield {"lengths": (window - 1, window, window + 1)}
         yield {"lengths": (window + 2, 2 * window + 21), "width": 3}

@@ -1,20 +1,22 @@
 """One verification: find what the kernel accepts, run the matrix, and narrow down a failure."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+
+from rich.console import Console
 
 from attnbench_suites._models import Shape
 from attnbench_suites._verify import matrix
+from attnbench_suites._verify.notation import write_case
 from attnbench_suites._verify.outcome import FAILURES, Failure, Outcome, Status, Trial
 from attnbench_suites._verify.sandbox import Sandbox
 from attnbench_suites._verify.shrink import shrink
 from attnbench_suites.checks import Case
 
 Result = tuple[Trial, Outcome]
-Progress = Callable[[str], None]
 
-_MOST_CRASHES = 5  # each costs a process, and on a GPU a new context
+_MOST_CRASHES = 3  # each costs a process, and on a GPU a new context
 _SHRINK_SECONDS_CPU, _SHRINK_SECONDS_GPU = 20.0, 90.0  # on a GPU most steps compile
 
 
@@ -38,16 +40,18 @@ class Findings:
 
 
 def verify(
-    sandbox: Sandbox, layers: Sequence[Shape], scope: matrix.Scope, progress: Progress
+    sandbox: Sandbox, layers: Sequence[Shape], scope: matrix.Scope, console: Console
 ) -> Findings:
     """Runs the matrix: over a model's layers, or over all shapes where there are none."""
-    run = _Run(sandbox, progress)
-    for layer in layers or [None]:
-        planned = _plan(run, layer, scope)
-        for done, trial in enumerate(planned):
-            progress(f"{trial.group}: case {done + 1} of {len(planned)}")
-            run.record(trial, run.attempt(trial))
-    return Findings(run.results, run.smallest_failure(scope.fixed_shape))
+    run = _Run(sandbox, console)
+    with console.status("finding what the kernel accepts") as status:
+        for layer in layers or [None]:
+            planned = _plan(run, layer, scope)
+            for done, trial in enumerate(planned):
+                status.update(f"{trial.group}: case {done + 1} of {len(planned)}")
+                run.record(trial, run.attempt(trial))
+        status.update("shrinking a failure")
+        return Findings(run.results, run.smallest_failure(scope.fixed_shape))
 
 
 def replay(sandbox: Sandbox, cases: Sequence[Case]) -> Findings:
@@ -97,8 +101,8 @@ def _find_base(run: "_Run", layer: Shape | None, dtype: str) -> Result:
 class _Run:
     """The results so far, and for each failure what its process had run before it."""
 
-    def __init__(self, sandbox: Sandbox, progress: Progress) -> None:
-        self._sandbox, self._progress = sandbox, progress
+    def __init__(self, sandbox: Sandbox, console: Console) -> None:
+        self._sandbox, self._console = sandbox, console
         self.results: list[Result] = []
         self._failures: list[tuple[Trial, Failure]] = []
         self._stopped = ""
@@ -111,6 +115,8 @@ class _Run:
     def record(self, trial: Trial, outcome: Outcome) -> None:
         self.results.append((trial, outcome))
         if outcome.status in FAILURES:
+            if not self._failures:  # at once, since the rest can take minutes on a GPU
+                self._console.out(f"first failure ({outcome.status}): {write_case(trial.case)}")
             earlier = tuple(self._sandbox.history[:-1])
             self._failures.append((trial, Failure(trial.case, outcome, earlier)))
         crashes = sum(seen.status is Status.CRASHED for _, seen in self.results)
@@ -128,7 +134,6 @@ class _Run:
         )
         if found.outcome.status is Status.HUNG:  # every step would take a whole timeout
             return replace(found, after=())
-        self._progress("shrinking a failure")
         return _Narrowing(self._sandbox, trial, found).smallest(keep_shape)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from attnbench import InputError
 from attnbench_kernels.cache import Storage
 from attnbench_suites._models.shape import Shape, parse_shape
 
@@ -50,22 +51,22 @@ class Case(Shape):
         choices = {"dtype": DTYPES, "layout": LAYOUTS, "view": VIEWS, "storage": tuple(Storage)}
         for name, allowed in choices.items():
             if (value := getattr(self, name)) not in (*allowed, None):
-                raise ValueError(f"{name} is {value!r}; use one of {', '.join(allowed)}")
+                raise InputError(f"{name} is {value!r}; use one of {', '.join(allowed)}")
         if not self.lengths or not 0 <= min(self.lengths) <= max(self.lengths) < 2**31:
-            raise ValueError("lengths must hold a count from 0 up to 2^31 for each sequence")
+            raise InputError("a batch needs at least one sequence, each of 0 to 2^31 keys")
         least = {"width": 1, "page": 1, "spare_columns": 0, "first_page": 0, "seed": 0}
         for name, minimum in least.items():
             if not minimum <= getattr(self, name) < 2**32:
-                raise ValueError(
+                raise InputError(
                     f"{name} must be from {minimum} to 2^32, not {getattr(self, name)}"
                 )
         if not math.isfinite(self.offset + (self.spread or 0)):
-            raise ValueError("spread and offset must be finite")
+            raise InputError("spread and offset must be finite")
         if self.query_lengths is not None:
             rows = tuple(self.query_lengths)
             object.__setattr__(self, "query_lengths", rows)
             if len(rows) != self.batch or not 0 <= min(rows) <= max(rows) <= self.width:
-                raise ValueError("query_lengths must hold a count from 0 to width per sequence")
+                raise InputError("query_lengths must hold a count from 0 to width per sequence")
 
     @classmethod
     def of(cls, shape: Shape | str, **options: Any) -> "Case":

@@ -22,7 +22,8 @@ class _RowByRow(Expected):
             return super().mismatch(output)
         size = self.exact.square().mean((2, 3), keepdim=True).sqrt()
         weight = torch.where(size > 0, 2 ** -size.log2().round(), 1.0).clamp(max=2**14)  # exact
-        scaled = Expected(self.exact * weight, (self.plain * weight).to(self.plain.dtype))
+        plain = (self.plain * weight).to(self.plain.dtype)
+        scaled = Expected(self.exact * weight, plain, terms=self.terms)
         if found := scaled.mismatch(output.to(weight.device) * weight):
             return super().mismatch(output) or f"{found}, relative to the size of the row"
         return None
@@ -32,10 +33,11 @@ def expected(inputs: Inputs) -> Expected | tuple[Expected, Expected]:
     """What the output must come close to; a pair where the inputs ask for the log-sum-exp."""
     exact, exact_lse = attend(inputs, torch.float64)
     plain, plain_lse = attend(inputs, inputs.q.dtype)
-    output = _RowByRow(exact, plain)
+    keys = min(int(inputs.lengths.max()), inputs.keywords.get("window") or 2**31)
+    output = _RowByRow(exact, plain, terms=keys)
     if not inputs.keywords.get("return_lse"):
         return output
-    lse = Expected(exact_lse, plain_lse)
+    lse = Expected(exact_lse, plain_lse, terms=keys)
     if (in_use := inputs.keywords.get("query_lengths")) is None:
         return output, lse
     unused = (torch.arange(exact.shape[1], device=in_use.device) >= in_use[:, None])[..., None]
