@@ -134,22 +134,22 @@ class PlanCache:
 
         batch, width, q_heads, qk_dim = q.shape
         _, kv_heads, length, v_dim = v.shape
-        keys = padding = length
-        if self._bucket:
-            keys = -(-length // self._bucket) * self._bucket
-            if window is not None:
-                keys = min(keys, window + width - 1)
+        # A full window keeps its key count, and so needs no padding.
+        step = self._bucket if window is None or length < window + width - 1 else 0
+        keys = -(-length // step) * step if step else length
+        ragged = lengths is not None
+        # cuDNN also needs lengths where the rows may outnumber the keys.
+        padding = keys if ragged else step or int(length <= width)
         if lengths is not None:
-            padding, lengths = keys, _operands.packed(lengths, torch.int32)
-        elif self._bucket or length <= width:  # cuDNN needs lengths where rows may outnumber keys
-            padding = min(keys, self._bucket or keys)
-            lengths = torch.full((batch,), length, dtype=torch.int32, device=q.device)
+            lengths = _operands.packed(lengths, torch.int32)
+        k = _operands.padded(k, keys, self._bucket)
+        if on_gpu and (ragged or step):
+            v = _operands.cleared(v, keys, lengths)
         else:
-            padding = 0
-        k, v = _operands.padded(k, keys, self._bucket), _operands.padded(v, keys, self._bucket)
+            v = _operands.padded(v, keys, self._bucket)
         key = PlanKey(
             q.device, q.dtype, batch, width, q_heads, kv_heads, qk_dim, v_dim, keys, padding,
-            k.stride(), v.stride(), scale, window, sinks is not None, softcap,
+            ragged, k.stride(), v.stride(), scale, window, sinks is not None, softcap,
         )  # fmt: skip
 
         with self._lock:
@@ -159,7 +159,7 @@ class PlanCache:
         kind = "cudnn" if on_gpu else "traced"
         taken[f"plans.{kind}.{'bucketed' if self._bucket else 'exact'}"] += 1
         sinks = None if sinks is None else _operands.packed(sinks, torch.float32)
-        return plan(_operands.packed(q, q.dtype), k, v, lengths, sinks)
+        return plan(_operands.packed(q, q.dtype), k, v, length if lengths is None else lengths, sinks)
 
     def _build(self, key: PlanKey) -> Plan:
         # A refusal takes cuDNN milliseconds and holds at any key count, so it is asked for once.

@@ -16,7 +16,7 @@ class _Handles(threading.local):
     """A handle holds the stream to launch on, so threads cannot share one."""
 
     def __init__(self) -> None:
-        self.by_device: dict[torch.device, int] = {}
+        self.by_device: dict[int, tuple[int, int | None]] = {}  # the handle, and its stream
 
 
 _handles = _Handles()
@@ -31,11 +31,13 @@ def _frontend() -> ModuleType | None:
     return cudnn
 
 
-def _handle(cudnn: ModuleType, device: torch.device) -> int:
-    handle = _handles.by_device.get(device)
-    if handle is None:
-        handle = _handles.by_device[device] = cudnn.create_handle()
-    cudnn.set_stream(handle=handle, stream=torch.cuda.current_stream(device).cuda_stream)
+def _handle(cudnn: ModuleType, index: int) -> int:
+    """This thread's handle for the current device, set to launch on torch's current stream."""
+    handle, bound = _handles.by_device.get(index) or (cudnn.create_handle(), None)
+    stream = torch._C._cuda_getCurrentRawStream(index)
+    if stream != bound:
+        cudnn.set_stream(handle=handle, stream=stream)
+        _handles.by_device[index] = handle, stream
     return handle
 
 
@@ -56,6 +58,8 @@ class CudnnPlan:
     def __init__(self, key: PlanKey) -> None:
         cudnn = _frontend()
         assert cudnn is not None
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("a plan cannot be built in a graph capture; make the call once first")
         self._cudnn = cudnn
         self._key = key
         # The frontend refuses sinks at width 1. Such a query is run twice over, as a block of two
@@ -73,13 +77,19 @@ class CudnnPlan:
             reason = str(error).strip().partition("\n")[0]
             raise RefusedError(f"cuDNN has no plan for these shapes ({reason})") from error
         self.workspace_bytes: int = self._graph.get_workspace_size()
+        # cuDNN reads lengths on the device. With a row for the width and one for each length that
+        # the plan serves, a call only has to point at two. Rows are multiples of 16 bytes.
+        served = () if key.ragged else range(key.keys, key.keys - key.padding, -1)
+        rows = torch.tensor([self._rows, *served], dtype=torch.int32)
+        self._lengths = rows[:, None].repeat(1, -(-key.batch // 4) * 4).to(key.device)
+        self._row_bytes = 4 * self._lengths.shape[1]
 
     def _describe(self) -> Any:
         cudnn, key, rows = self._cudnn, self._key, self._rows
         f32, i32 = cudnn.data_type.FLOAT, cudnn.data_type.INT32
         dtype = cudnn.data_type.HALF if key.dtype == torch.float16 else cudnn.data_type.BFLOAT16
         graph = cudnn.pygraph(
-            handle=_handle(cudnn, key.device),
+            handle=_handle(cudnn, key.device.index),
             io_data_type=dtype,
             intermediate_data_type=f32,
             compute_data_type=f32,
@@ -121,22 +131,25 @@ class CudnnPlan:
         q: torch.Tensor,
         k: torch.Tensor,
         v: torch.Tensor,
-        lengths: torch.Tensor | None,
+        lengths: torch.Tensor | int,
         sinks: torch.Tensor | None,
     ) -> torch.Tensor:
-        key, rows = self._key, self._rows
+        key, rows, index = self._key, self._rows, self._key.device.index
+        if torch._C._cuda_getDevice() != index:
+            with torch.cuda.device(index):
+                return self(q, k, v, lengths, sinks)
         if rows != key.width:
             q = q.repeat(1, rows, 1, 1)
-        # The plan owns no device memory, so it serves any stream and any captured graph.
-        out = q.new_empty(key.batch, rows, key.q_heads, key.v_dim)
+        out = q.new_empty((key.batch, rows, key.q_heads, key.v_dim))
         workspace = q.new_empty(self.workspace_bytes, dtype=torch.uint8)
-        tensors = {_Q: q, _K: k, _V: v, _OUT: out}
-        if lengths is not None:
-            tensors[_LENGTHS], tensors[_WIDTHS] = lengths, torch.full_like(lengths, rows)
+        pointers = {_Q: q.data_ptr(), _K: k.data_ptr(), _V: v.data_ptr(), _OUT: out.data_ptr()}
+        if key.padding:
+            pointers[_WIDTHS] = first = self._lengths.data_ptr()
+            if isinstance(lengths, int):
+                pointers[_LENGTHS] = first + (1 + key.keys - lengths) * self._row_bytes
+            else:
+                pointers[_LENGTHS] = lengths.data_ptr()
         if sinks is not None:
-            tensors[_SINKS] = sinks
-        pointers = {uid: tensor.data_ptr() for uid, tensor in tensors.items()}
-        with torch.cuda.device(key.device):
-            handle = _handle(self._cudnn, key.device)
-            self._graph.execute(pointers, workspace.data_ptr(), handle)
+            pointers[_SINKS] = sinks.data_ptr()
+        self._graph.execute(pointers, workspace.data_ptr(), _handle(self._cudnn, index))
         return out if rows == key.width else out[:, -1:].contiguous()

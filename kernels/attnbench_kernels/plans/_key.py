@@ -18,6 +18,7 @@ class PlanKey(NamedTuple):
     v_dim: int
     keys: int  # the key count that the plan is built for, padding included
     padding: int  # how many of the last keys may lie past a sequence's length
+    ragged: bool  # whether the lengths come in a tensor
     k_strides: tuple[int, ...]
     v_strides: tuple[int, ...]
     scale: float
@@ -44,7 +45,7 @@ class Plan(Protocol):
         q: torch.Tensor,  # [batch, width, q_heads, qk_dim], contiguous
         k: torch.Tensor,  # [batch, kv_heads, key.keys, qk_dim]
         v: torch.Tensor,  # [batch, kv_heads, key.keys, v_dim]
-        lengths: torch.Tensor | None,  # [batch] int32; None where key.padding is 0
+        lengths: torch.Tensor | int,  # [batch] int32 where key.ragged
         sinks: torch.Tensor | None,  # [q_heads] f32
     ) -> torch.Tensor: ...
 

@@ -76,7 +76,21 @@ def padded(x: torch.Tensor, keys: int, bucket: int) -> torch.Tensor:
     return copy
 
 
+def cleared(v: torch.Tensor, keys: int, lengths: torch.Tensor | None) -> torch.Tensor:
+    """A copy of V with `keys` slots, and zeros in all that are past a length.
+
+    cuDNN gives those slots a weight of zero but may still multiply by them, which keeps a NaN.
+    """
+    taken["plans.copy"] += 1
+    slots = v.shape[2]
+    if lengths is not None:
+        v = v.masked_fill((torch.arange(slots, device=v.device) >= lengths[:, None])[:, None, :, None], 0)
+        if slots == keys:
+            return v.contiguous()
+    return torch.constant_pad_nd(v, (0, 0, 0, keys - slots)).contiguous()
+
+
 def packed(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A small operand in the type, contiguous and aligned."""
-    x = x.to(dtype).contiguous()
+    x = (x if x.dtype == dtype else x.to(dtype)).contiguous()
     return x.clone() if x.data_ptr() % _ALIGNMENT else x

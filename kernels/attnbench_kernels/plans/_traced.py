@@ -35,14 +35,16 @@ class TracedPlan:
             if "device" in node.kwargs:
                 node.update_kwarg("device", key.device)
         graph.recompile()
-        self._forward = graph.forward
+        self._forward, self._key = graph.forward, key
 
     def __call__(
         self,
         q: torch.Tensor,
         k: torch.Tensor,
         v: torch.Tensor,
-        lengths: torch.Tensor | None,
+        lengths: torch.Tensor | int,
         sinks: torch.Tensor | None,
     ) -> torch.Tensor:
-        return self._forward(q, k, v, lengths, sinks)
+        if isinstance(lengths, int) and self._key.padding:
+            lengths = torch.full((self._key.batch,), lengths, dtype=torch.int32, device=q.device)
+        return self._forward(q, k, v, lengths if self._key.padding else None, sinks)

@@ -32,7 +32,7 @@ def copies():
     return path_counts().get("plans.copy", 0)
 
 
-def test_uneven_growth_builds_only_at_a_boundary_and_copies_nothing(tensors):
+def test_uneven_growth_builds_only_at_a_boundary(tensors, device):
     q, k, v = tensors()
     plans, before = PlanCache(), copies()
     calls = [
@@ -41,7 +41,7 @@ def test_uneven_growth_builds_only_at_a_boundary_and_copies_nothing(tensors):
     ]
     assert builds_per_call(plans, calls) == [1, 0, 0, 0, 1, 0]
     assert plans.explain_miss() == {"keys": (256, 512)}
-    assert copies() == before
+    assert copies() - before == (len(calls) if device == "cuda" else 0)  # V alone, for cuDNN
 
 
 @pytest.mark.parametrize("window", [None, 16])
@@ -56,12 +56,12 @@ def test_a_cache_grown_by_concatenation_reuses_its_plan(tensors, check, window, 
 
 
 @pytest.mark.parametrize("slots", [40, 256])
-def test_a_ring_keeps_one_plan_as_it_fills_and_wraps(tensors, slots):
+def test_a_ring_has_one_plan_while_it_fills_and_one_ever_after(tensors, slots):
     q, k, v = tensors(slots=slots)
     plans = PlanCache()
     for end in range(4, 600, 7):
         plans.attend(q, k, v, min(end, slots), window=32, rotation=max(0, end - slots) % slots)
-    assert plans.stats().builds == 1
+    assert plans.stats().builds == 2
 
 
 def test_exact_keys_miss_on_every_length_and_say_why(tensors, monkeypatch):
