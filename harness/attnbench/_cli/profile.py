@@ -1,0 +1,57 @@
+"""`attnbench profile`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from attnbench._cli.measuring import Invocation, measuring
+from attnbench._cli.run import KernelOption, SuiteArgument
+from attnbench._model.errors import Exit, InputError
+from attnbench._model.quantities import parse_duration
+
+
+def _option(name: str, value: str, text: str) -> Any:
+    return typer.Option(name, metavar=value, help=text, show_default=False)
+
+
+@measuring
+def profile(
+    suite: SuiteArgument = None,
+    kernel: KernelOption = None,
+    commands: Annotated[
+        list[str] | None, _option("--command", "COMMAND", "An arm, in place of a suite. Repeat it.")
+    ] = None,
+    env: Annotated[
+        list[str] | None, _option("--env", "NAME=A,B", "An arm of each --command per value.")
+    ] = None,
+    rounds: Annotated[
+        str, _option("--round", "REGEX", "The ranges that are rounds. Default: ^round$.")
+    ] = "^round$",
+    builds: Annotated[
+        str, _option("--build", "REGEX", "The ranges that are plan builds. Default: ^plan build$.")
+    ] = "^plan build$",
+    ranges: Annotated[
+        str, _option("--range", "REGEX", "The other ranges to list. Default: the longest.")
+    ] = "",
+    program: Annotated[
+        str | None, _option("--nsys", "PATH|none", "Default: from PATH or a usual installation.")
+    ] = None,
+    *,
+    options: Invocation,
+) -> Exit:
+    """Measure a suite, then profile it apart: host time, kernel time and plan builds per round."""
+    from attnbench._cli.sitting import measure
+    from attnbench._cli.suites import find
+    from attnbench._engines import typed_suite
+    from attnbench._profile.profiler import Profiler
+    from attnbench._profile.tables import Patterns
+
+    patterns = Patterns.typed(round=rounds, build=builds, range=ranges)
+    if (commands and (suite or kernel)) or (env and not commands):
+        raise InputError("profile either a suite, or --command with its --env; not both")
+    if options.slurm:
+        raise InputError("profile works on this machine alone; run it on a node, without --slurm")
+    source = typed_suite.build(commands, env or ()) if commands else find(suite, kernel)
+    profiler = Profiler(source, program, patterns, options.device, parse_duration(options.timeout))
+    status = measure(source, options, profiler.amend).status
+    return Exit.first_of([status, Exit.BROKEN]) if profiler.gaps else status

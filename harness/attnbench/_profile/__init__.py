@@ -1,0 +1,1 @@
+"""The profiling pass: named ranges and GPU kernels, tabulated per round."""

@@ -1,0 +1,122 @@
+"""Turns each arm's timeline into figures per round."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from attnbench._judge.summary import grouped
+from attnbench._model.cell import Value, show
+from attnbench._model.errors import InputError
+from attnbench._model.record import Table
+from attnbench._profile.timeline import Pass, Range, Timeline, busy
+from attnbench._record.scrub import scrub
+
+_MOST_RANGES = 8  # per arm, by host time; a program may give every range a name of its own
+_LONGEST_REASON = 300
+_NS_PER_MS = 1e6
+
+
+@dataclass(frozen=True)
+class Patterns:
+    """Which ranges are rounds, which are plan builds, and which others get a row."""
+
+    round: re.Pattern[str]
+    build: re.Pattern[str]
+    range: re.Pattern[str]
+
+    @classmethod
+    def typed(cls, **options: str) -> "Patterns":
+        compiled = {}
+        for name, text in options.items():
+            try:
+                compiled[name] = re.compile(text)
+            except re.error as error:
+                raise InputError(
+                    f"--{name} {text!r} is not a regular expression: {error}"
+                ) from None
+        return cls(**compiled)
+
+
+def tabulate(
+    passes: Sequence[Pass], patterns: Patterns, profiler: str
+) -> tuple[list[Table], list[str]]:
+    """The table of rounds and that of the ranges inside them, and why any pass is missing."""
+    values = grouped((item for p in passes for item in p.cell.items), lambda item: item[0])
+    axes = [name for name, items in values.items() if len(set(items)) > 1]
+    on_gpu = any(p.timeline.kernels for p in passes)
+    totals, parts, notes = [], [], []
+    for p in passes:
+        label = (*(show(p.cell.values.get(name, "")) for name in axes), p.arm)
+        marked = [r for r in p.timeline.ranges if patterns.round.search(r.name)]
+        rounds = _outermost(marked) or ([p.whole] if p.whole else [])
+        if p.failure or not rounds:
+            why = p.failure or f"no range matches --round {patterns.round.pattern!r}"
+            notes.append(
+                scrub(
+                    f"No profile of {' '.join(label)}: {' '.join(why.split())[:_LONGEST_REASON]}."
+                )
+            )
+            continue
+        inside = [p.timeline.within(r) for r in rounds]
+        totals.append((*label, *_totals(rounds, inside, patterns, on_gpu)))
+        parts += [(*label, *row) for row in _parts(inside, patterns, on_gpu)]
+
+    kernel = ("kernel ms",) if on_gpu else ()
+    note = f"A separate pass under {profiler}, which adds to host times; means per round."
+    note += "" if on_gpu else " No GPU kernel ran."
+    columns = ("rounds", "host ms", "median host ms", *kernel, "plan builds", "build ms")
+    return [
+        Table("Profile", (*axes, "arm", *columns), tuple(totals), " ".join([note, *notes])),
+        Table(
+            "Profile by range",
+            (*axes, "arm", "range", "calls", "host ms", *kernel),
+            tuple(parts),
+            "Means per round.",
+        ),
+    ], notes
+
+
+def _totals(
+    rounds: Sequence[Range], inside: Sequence[Timeline], patterns: Patterns, on_gpu: bool
+) -> Iterator[Value]:
+    builds = _outermost([r for t in inside for r in t.ranges if patterns.build.search(r.name)])
+    yield len(rounds)
+    yield _host_ms(rounds) / len(rounds)
+    yield median(_host_ms([r]) for r in rounds)
+    if on_gpu:
+        yield busy(k for t in inside for k in t.kernels) / _NS_PER_MS / len(rounds)
+    yield len(builds) / len(rounds)
+    yield _host_ms(builds) / len(rounds)
+
+
+def _parts(
+    inside: Sequence[Timeline], patterns: Patterns, on_gpu: bool
+) -> Iterator[tuple[Value, ...]]:
+    merged = Timeline.of(
+        (r for t in inside for r in t.ranges), (k for t in inside for k in t.kernels)
+    )
+    chosen = (
+        r
+        for r in merged.ranges
+        if patterns.range.search(r.name) and not patterns.build.search(r.name)
+    )
+    by_name = {name: _outermost(own) for name, own in grouped(chosen, lambda r: r.name).items()}
+    for name in sorted(by_name, key=lambda name: -_host_ms(by_name[name]))[:_MOST_RANGES]:
+        ranges = by_name[name]
+        kernel_ms = busy(k for r in ranges for k in merged.launched_in(r)) / _NS_PER_MS
+        sums = (len(ranges), _host_ms(ranges), *[kernel_ms] * on_gpu)
+        yield (name, *(total / len(inside) for total in sums))
+
+
+def _outermost(ranges: Sequence[Range]) -> list[Range]:
+    """Without those nested in another of them, whose time would count twice."""
+    kept: list[Range] = []
+    for candidate in ranges:
+        if not kept or candidate.end > kept[-1].end:
+            kept.append(candidate)
+    return kept
+
+
+def _host_ms(ranges: Sequence[Range]) -> float:
+    return sum(r.end - r.start for r in ranges) / _NS_PER_MS
