@@ -62,7 +62,7 @@ def generate(
     _note(f"model: {engine.description}")
 
     spell, tally = engine.text.stream(given), Tally()
-    began = prepared = perf_counter()
+    prepared = perf_counter()
     for step in engine.generate(given, tokens, () if ignore_eos else engine.text.stop):
         if step is None:
             prepared = perf_counter()
@@ -75,7 +75,7 @@ def generate(
     _note(
         f"path: {', '.join(f'{name} x{calls}' for name, calls in sorted(engine.paths().items()))}"
     )
-    _note(_rate("prefill", len(given) - 1, prepared - began))
+    _note(_rate("prefill", len(given) - 1, engine.prefill_seconds))
     _note(_rate("decode", len(tally.ids), decode_seconds))
     _note(_split(tally, engine))
     if stats := engine.attention.plan_stats():

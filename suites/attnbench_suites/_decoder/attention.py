@@ -85,10 +85,10 @@ def prefill_attention(
             q, k, v, None, None, q.shape[1], k.shape[1], 0.0, True, False,
             scale=shape.score_scale, window_size_left=left, window_size_right=0,
         )[0]  # fmt: skip
+    # Heads too wide for flash are wide enough for plain products to keep the matrix units busy.
     backend = "materialized" if q.is_cuda and shape.qk_dim > _FLASH_MAX_DIM else "fallback"
     arguments, keywords = sequence.paged(layer, sequence.length)
-    name = "sdpa" if backend == "fallback" else "matmul"
-    return name, paged_attention(q, *arguments, **keywords, **_options(heads), backend=backend)
+    return "gather", paged_attention(q, *arguments, **keywords, **_options(heads), backend=backend)
 
 
 def _flash_serves(heads: Heads, q: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Reads a Llama-family checkpoint in the safetensors format."""
 
 import json
+import textwrap
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -33,6 +34,16 @@ def naming(model: str) -> Iterator[None]:
         raise InputError(f"model {model}: {error}") from None
 
 
+def one_line(error: Exception) -> str:
+    return textwrap.shorten(str(error), 160)
+
+
+def read_json(path: Path) -> Any:
+    """Unlike transformers' own reader, this one takes a file that an editor gave a BOM."""
+    data = path.read_bytes()
+    return json.loads(data.decode(json.detect_encoding(data), errors="replace"))
+
+
 def read_config(folder: Path) -> Any:
     """transformers' config, if the decoder computes what it describes."""
     try:
@@ -40,8 +51,7 @@ def read_config(folder: Path) -> Any:
     except ImportError:
         raise InputError("checkpoints need `pip install 'attnbench[transformers]'`") from None
 
-    # From bytes, since transformers' own reader fails on a file that an editor gave a BOM.
-    fields = json.loads((folder / "config.json").read_bytes())
+    fields = read_json(folder / "config.json")
     if fields.get("model_type") not in _FAMILIES:
         raise InputError(
             f"the decoder loads {', '.join(_FAMILIES)} checkpoints, not "
@@ -49,7 +59,10 @@ def read_config(folder: Path) -> Any:
         )
     if fields.get("quantization_config"):
         raise InputError("its weights are quantised; give an f32, f16 or bf16 checkpoint")
-    config = AutoConfig.for_model(**fields)
+    try:
+        config = AutoConfig.for_model(**fields)
+    except Exception as error:  # its validators raise types of their own
+        raise InputError(f"transformers rejects its config.json: {one_line(error)}") from None
     rope = config.rope_parameters
     if config.hidden_act != "silu":
         raise InputError(f"its activation is {config.hidden_act}, and the decoder has only silu")

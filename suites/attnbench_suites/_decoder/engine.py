@@ -80,6 +80,10 @@ class Engine:
     def description(self) -> str:
         return f"{self.source.label}; KV {self.cache.storage} on {self.source.device}"
 
+    @property
+    def prefill_seconds(self) -> float:
+        return sum(decoder.prefill_seconds for decoder in self._targets)
+
     def paths(self) -> Counter[str]:
         """Attention calls by path. Another thread may be generating meanwhile."""
         copies = (Counter(dict(decoder.paths)) for decoder in self._targets + self._drafts)
@@ -148,6 +152,7 @@ def _warm(decoder: Decoder, widths: set[int]) -> None:
         decoder.step([0] * width)
     sequence.release()
     decoder.paths.clear()
+    decoder.prefill_seconds = 0.0
 
 
 def _device(name: str | None) -> str:

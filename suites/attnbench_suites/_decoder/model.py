@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from time import perf_counter
 
 import torch
 import torch.nn.functional as F
@@ -70,6 +71,7 @@ class Decoder:
         self.weights, self.sequence, self.attention = weights, sequence, attention
         self.chunk = chunk or default_chunk(weights.device)
         self.paths: Counter[str] = Counter()  # attention calls by path, replayed ones included
+        self.prefill_seconds = 0.0  # of all calls so far
         self._graphs = graphs and weights.device.type == "cuda"
         self._captured: dict[tuple[int, int], _Captured] = {}
 
@@ -81,6 +83,7 @@ class Decoder:
             self.paths[f"prefill.{path}"] += 1
             return out
 
+        began = perf_counter()
         with self._on_device():
             tokens = torch.tensor(ids, dtype=torch.int64, device=self.weights.device)
             for start in range(0, len(ids), self.chunk):
@@ -89,6 +92,7 @@ class Decoder:
                 forward(self.weights, self.sequence, chunk, attend)
             if tokens.is_cuda:
                 torch.cuda.synchronize()
+        self.prefill_seconds += perf_counter() - began
 
     def step(self, ids: Sequence[int]) -> tuple[list[int], Tensor]:
         """Appends the tokens. Gives the successor of each, and logits that last for one step."""

@@ -16,6 +16,8 @@ LAYOUT = "NHD"  # consecutive pages are then one contiguous run, which SDPA and 
 CAPACITY_STEP = 256
 _MOST_TOKENS = 2**24  # positions are counted in f32
 
+_Pages = tuple[Tensor, Tensor, Tensor, Tensor]  # k, v, page_table, lengths
+
 
 def rounded_capacity(tokens: int) -> int:
     return -(-tokens // CAPACITY_STEP) * CAPACITY_STEP
@@ -77,7 +79,7 @@ class CachedSequence:
         v_pages = None if v is None else own.v
         append(own.k, v_pages, k, v, self._tables[layer], self.lengths, kv_layout=LAYOUT)
 
-    def paged(self, layer: int, reach: int) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
+    def paged(self, layer: int, reach: int) -> tuple[_Pages, dict[str, Any]]:
         """The layer's arguments to a paged kernel, with a table that covers `reach` tokens."""
         own = self.cache.layers[layer]
         table = self._tables[layer][:, : -(-reach // PAGE)]

@@ -1,5 +1,6 @@
 """Where a decoder's weights come from: a checkpoint, or a seed and a geometry."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -75,14 +76,15 @@ def find(name: str, device: str, kind: str | None = None, dtype: str | None = No
 
 def _download(repository: str) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
+    # Reading the geometry has put the config in the Hub's cache.
+    cached = Path(hf_hub_download(repository, "config.json", local_files_only=True)).parent
     with checkpoint.naming(repository):
-        # The config is in the Hub's cache by now. It refuses another architecture before
-        # gigabytes are fetched.
-        config = hf_hub_download(repository, "config.json", local_files_only=True)
-        checkpoint.read_config(Path(config).parent)
+        checkpoint.read_config(cached)  # refuses another architecture before fetching gigabytes
         try:
-            return Path(snapshot_download(repository, allow_patterns=_HUB_FILES))
+            with disable_progress_bars() if any(cached.glob("*.safetensors")) else nullcontext():
+                return Path(snapshot_download(repository, allow_patterns=_HUB_FILES))
         except Exception as error:  # the types differ with the client's version and its transport
             cause = f"the download failed ({type(error).__name__})"
             raise InputError(f"{cause}; try again, or give a local copy") from None

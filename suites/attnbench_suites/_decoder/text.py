@@ -1,12 +1,11 @@
 """Between text and token ids."""
 
-import json
 import random
 from collections.abc import Callable
 from typing import Any
 
 from attnbench import InputError
-from attnbench_suites._decoder.checkpoint import naming, read_config
+from attnbench_suites._decoder.checkpoint import naming, one_line, read_config, read_json
 from attnbench_suites._decoder.source import Source
 
 
@@ -36,19 +35,19 @@ class Tokens(Bytes):
     def __init__(self, source: Source) -> None:
         assert source.folder
         self._name = source.model.name
+        settings = source.folder / "generation_config.json"
         with naming(self._name):
             config = read_config(source.folder)
-        from transformers import AutoTokenizer
+            from transformers import AutoTokenizer
 
-        try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(source.folder, config=config)
-            settings = source.folder / "generation_config.json"
-            ends = (
-                json.loads(settings.read_bytes()).get("eos_token_id") if settings.exists() else []
-            )
-        except (OSError, ValueError) as error:
-            cause = str(error).strip().splitlines()[0]
-            raise InputError(f"model {self._name}: cannot load its tokenizer ({cause})") from None
+            try:
+                self._tokenizer: Any = AutoTokenizer.from_pretrained(source.folder, config=config)
+                ends = read_json(settings).get("eos_token_id") if settings.exists() else None
+            except Exception as error:  # the tokenizers library raises the base class
+                cause = one_line(error)
+                raise InputError(f"cannot load its tokenizer and stop tokens: {cause}") from None
+            if not self._tokenizer.encode("a", add_special_tokens=False):
+                raise InputError("it has no tokenizer; put its tokenizer.json beside the weights")
         listed = [*(ends if isinstance(ends, list) else [ends]), self._tokenizer.eos_token_id]
         self.stop = frozenset(token for token in listed if token is not None)
 

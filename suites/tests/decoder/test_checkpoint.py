@@ -1,6 +1,7 @@
 """Real checkpoints give transformers' ids, and those that would be misread are refused."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -88,6 +89,7 @@ def rewrite(folder, **changes):
         (lambda f: rewrite(f, num_hidden_layers=1), "holds model.layers.1"),
         (lambda f: rewrite(f, intermediate_size=96), r"is \[80, 48\], but config.json gives"),
         (lambda f: rewrite(f, model_type="olmo2"), "loads llama, .* not olmo2"),
+        (lambda f: rewrite(f, rms_norm_eps="small"), "transformers rejects its config.json"),
         (lambda f: rewrite(f, hidden_act="gelu"), "activation is gelu"),
         (lambda f: rewrite(f, quantization_config={"bits": 4}), "quantised"),
         (lambda f: rewrite(f, rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "RoPE"),
@@ -98,6 +100,14 @@ def test_a_checkpoint_that_would_be_misread_is_refused(checkpoint, damage, cause
     damage(folder)
     with pytest.raises(InputError, match=cause):
         find(str(folder), "cpu").load()
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("{")])
+def test_a_lost_tokenizer_is_named(checkpoint, damage):
+    folder, _ = checkpoint()
+    damage(folder / "tokenizer.json")
+    with pytest.raises(InputError, match="tokenizer"):
+        text_of(find(str(folder), "cpu"))
 
 
 def test_a_config_saved_with_a_bom_gives_the_same_ids(checkpoint, generated_ids):

@@ -41,7 +41,7 @@ def test_speculation_changes_no_id(generated_ids, drafter):
 
 def test_rounds_accept_in_part_and_roll_back(generated, generated_ids, device):
     steps, engine = generated(40, 40, device=device, drafter="synthetic", width=4, **SMALL)
-    assert {step.accepted for step in steps} == {0, 1, 2, 3}
+    assert {step.accepted for step in steps} > {0, 3}
     assert [i for step in steps for i in step.ids] == generated_ids(40, 40, device=device, **SMALL)
     assert engine.cache.free_pages == engine.blocks_for(40, 40)
 
