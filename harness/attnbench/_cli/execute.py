@@ -1,6 +1,5 @@
 """`attnbench exec`."""
 
-import re
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -11,10 +10,6 @@ from attnbench._cli.options import _option, _Text, _Texts
 from attnbench._model.errors import Exit
 
 _FIGURE = "NAME=REGEX"
-# A record gets committed, so its command names no machine.
-_REMOTE_HOST = re.compile(
-    r"(?:(?<=http://)|(?<=https://))(?!(?:localhost|127\.0\.0\.1)(?![\w.-]))(?:[\w.-]+|\[[\w:]+\])"
-)
 
 
 @measuring
@@ -69,7 +64,7 @@ def execute(
     NAME:sum, NAME:max, NAME:min or NAME:first. NAME[UNIT] gives a unit. Wall time is always taken.
     """
     from attnbench._cli.sitting import measure
-    from attnbench._engines.typed_suite import build, figures, finder
+    from attnbench._engines.typed_suite import build, figures, finder, without_hosts
 
     keys = {
         "rate": figures("--rate", rate or ()),
@@ -95,7 +90,7 @@ def execute(
         lossy=lossy or (),
         shared=_given(keys),
     )
-    line = tuple(_REMOTE_HOST.sub("HOST", word) for word in options.line)
+    line = tuple(map(without_hosts, options.line))
     return measure(suite, replace(options, line=line)).status
 
 

@@ -39,6 +39,8 @@ def suite_of(document: Mapping[str, Any], name: str) -> EngineSuite:
     )
     if len({arm.load is None for arm in arms}) > 1:
         raise InputError("a server cannot be compared with a command; give each kind its own suite")
+    if shared.get("together") and arms[0].load is None:
+        raise InputError("together is only for servers")
     metrics: dict[str, Metric] = {}
     for metric in (figure.metric for arm in arms for figure in arm.figures):
         if metrics.setdefault(metric.name, metric) != metric:
@@ -54,6 +56,7 @@ def suite_of(document: Mapping[str, Any], name: str) -> EngineSuite:
         shared.get("axes", {}),
         arms,
         same_path=shared.get("same_path", False),
+        together=shared.get("together", False),
     )
 
 
@@ -227,6 +230,7 @@ _SUITE_KEYS: dict[str, table.Reader[Any]] = {
     "name": table.name,
     "question": table.text,
     "same_path": table.flag,
+    "together": table.flag,
     "axes": table.named(table.many(table.scalar)),
     "arms": table.named(lambda value: table.fields(value, _ARM_KEYS)),
 }

@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -29,6 +30,9 @@ _POLL_SECONDS = 0.05
 _PROBE_SECONDS = 5.0
 _LAST_WORDS_SECONDS = 0.2  # for a server that dropped a connection to be seen to have died
 
+# A port still looks free while the server that was given it is loading.
+_promised: deque[int] = deque(maxlen=512)
+
 
 class ServerSession(EngineSession):
     def __init__(self, arm: Arm, job: Job, values: Values, site: Site, own_prompts: bool) -> None:
@@ -45,18 +49,20 @@ class ServerSession(EngineSession):
 
     def open(self) -> None:
         super().open()
-        with self._asking():
-            if self.arm.command:
-                self._start()
-            elif not self._healthy():
-                raise BadReply("says that it is not ready")
-            with suppress(ValueError, LookupError, TypeError, RecursionError):
-                listed = json.loads(self._client.get("/v1/models", self.limits.seconds())[1])
-                self._model = (
-                    {} if "model" in self._load.omit else {"model": listed["data"][0]["id"]}
-                )
+        if self.arm.command:
+            with self._asking(), suppress(Unreachable):
+                self._healthy()
+                raise BadReply("has its port taken by another; stop that one, or use {port}")
+            self._server = self.start(self.measured())
 
     def prepare(self, timer: str) -> str:
+        """The wait is here and not in `open`, so that servers that run together load together."""
+        with self._asking():
+            self._await_health()
+            if "model" not in self._load.omit:
+                with suppress(ValueError, LookupError, TypeError, RecursionError):
+                    _, listed = self._client.get("/v1/models", self.limits.seconds())
+                    self._model = {"model": json.loads(listed)["data"][0]["id"]}
         for lap in range(self.arm.warmup):
             self._ask(f"warm-up {lap}")
         self.settle()
@@ -97,12 +103,12 @@ class ServerSession(EngineSession):
         self._client.abort()
         super().stop()
 
-    def _start(self) -> None:
-        with suppress(Unreachable):
-            self._healthy()
-            raise BadReply("has its port taken by another; stop that one, or use {port}")
+    def _await_health(self) -> None:
+        if not self._server:
+            if not self._healthy():
+                raise BadReply("says that it is not ready")
+            return
         end = time.monotonic() + self.limits.seconds()
-        self._server = self.start(self.measured())
         while not self._server.wait(_POLL_SECONDS):
             with suppress(BadReply):
                 if self._healthy():
@@ -165,9 +171,12 @@ class ServerSession(EngineSession):
 
 
 def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    while True:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            if (port := probe.getsockname()[1]) not in _promised:
+                _promised.append(port)
+                return port
 
 
 def _api_key(variable: str | None) -> str | None:

@@ -26,6 +26,7 @@ class EngineSuite:
     arms: tuple[Arm, ...]
     file: Path | None = None
     same_path: bool = False
+    together: bool = False  # its servers fit on the device at once
     patience: float = 120.0
 
     def start(self, device: Device, limits: Limits) -> "EngineStage":
@@ -54,7 +55,7 @@ class EngineStage:
         return Lineup(
             [EngineRecipe(arm, job, values, site, asked[_target(arm, values)] > 1) for arm in arms],
             # Taking turns puts an arm's set-up right before its run, and one server on the GPU.
-            exclusive=any(arm.command or arm.setup for arm in arms),
+            exclusive=not self._suite.together and any(arm.command or arm.setup for arm in arms),
             same_path=self._suite.same_path,
             seeded=self._seeded,
         )

@@ -11,6 +11,7 @@ from attnbench._model.quantities import parse_count, parse_duration
 
 _T = TypeVar("_T")
 Reader = Callable[[Any], _T]
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 def under(key: str, read: Reader[_T], value: Any) -> _T:
@@ -50,7 +51,7 @@ def text(value: Any) -> str:
 
 
 def name(value: Any) -> str:
-    if not text(value).isprintable() or value != value.strip() or value in ("", "*"):
+    if _CONTROL.search(text(value)) or value != value.strip() or value in ("", "*"):
         raise _not("a name", value)
     return value
 

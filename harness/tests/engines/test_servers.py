@@ -118,6 +118,22 @@ def test_a_server_that_dies_or_never_listens_is_blamed_with_its_log(measure, fak
     assert "not ready within" in found.reason("a")
 
 
+@pytest.mark.parametrize(("together", "order"), [("false", "()()"), ("true", "(())")])
+def test_servers_take_turns_unless_they_fit_together(
+    run_suite, fake_server, tmp_path, together, order
+):
+    found = run_suite(f"""
+        server = {json.dumps(fake_server)}
+        together = {together}
+        setup = "sh -c 'printf \\"(\\" >> log'"
+        cleanup = "sh -c 'printf \\")\\" >> log'"
+        warmup = 0
+        arms = {{ a = {{}}, b = {{}} }}
+    """)
+    assert found.row("b")["identity"] == "ids"
+    assert (tmp_path / "log").read_text() == order * 3
+
+
 def test_another_server_on_the_port_is_not_measured(run_suite, running_server):
     server = running_server()
     found = run_suite(f'[arms.a]\nserver = "sleep 600"\nurl = "{server.url}"')
