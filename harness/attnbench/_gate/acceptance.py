@@ -95,9 +95,9 @@ def _of_arm(
 
 
 def _best(checks: Sequence[Check]) -> list[Check]:
-    """For each record's arm, the cells that come nearest to meeting the claim."""
+    """For each arm, the cells that come nearest to meeting the claim."""
     kept = []
-    for own in grouped(checks, lambda check: (check.record, check.arm)).values():
+    for own in grouped(checks, lambda check: check.arm).values():
         best = max(check.state.rank for check in own)
         kept += [check for check in own if check.state.rank == best]
     return kept

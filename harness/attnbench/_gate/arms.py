@@ -9,7 +9,7 @@ from attnbench._judge.summary import by_cell, grouped, rule_for, summarize
 from attnbench._model.cell import Cell
 from attnbench._model.outcome import ArmRun, Status
 from attnbench._model.plan import MIN_RUNS, Plan
-from attnbench._model.record import Record
+from attnbench._model.record import Record, Table
 from attnbench._model.row import Row, Speedup, Verdict
 from attnbench._show.words import interval, plural
 
@@ -23,6 +23,7 @@ class JudgedArm:
     rows: Sequence[Row]  # the main one first
     rule: Rule
     twin: bool  # it stands for another revision of an arm
+    tables: Sequence[Table]  # its record's
 
     @property
     def head(self) -> Row:
@@ -69,7 +70,7 @@ class JudgedRecord:
                 b for arm, runs in arms.items() if (b := runs[0].baseline).startswith(f"{arm}@")
             }
             cells[cell] = {
-                arm: JudgedArm(name, runs, rows[cell, arm], rule, arm in twins)
+                arm: JudgedArm(name, runs, rows[cell, arm], rule, arm in twins, record.meta.tables)
                 for arm, runs in arms.items()
             }
         return cls(name, record, cells)

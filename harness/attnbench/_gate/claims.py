@@ -23,6 +23,8 @@ def judge_claims(criterion: Criterion, arm: JudgedArm, other: JudgedArm | None) 
     for claim, bound in criterion.claims.items():
         if claim in ("path", "not_path"):
             yield _path(arm, bound, wanted=claim == "path")
+        elif claim == "table":
+            yield _table(arm, bound)
         elif claim == "identity":
             yield _identity(arm, other, bound)
         elif not (ours := arm.row(criterion.metric)) or not ours.metric:
@@ -96,3 +98,12 @@ def _path(arm: JudgedArm, pattern: re.Pattern[str], wanted: bool) -> Check:
     """It must hold in every run, and a path that was not observed proves nothing either way."""
     holds = all(run.path and bool(pattern.search(run.path)) is wanted for run in arm.runs)
     return Check(State.of(holds), f"ran {arm.head.path}" if arm.head.path else "no path observed")
+
+
+def _table(arm: JudgedArm, pattern: re.Pattern[str]) -> Check:
+    """The record holds a table, such as a profile's, in which the arm has a row."""
+    for table in arm.tables:
+        heading = f"{table.title}: {table.note}"
+        if pattern.search(heading) and any(arm.name in row for row in table.rows):
+            return Check(State.MET, heading)
+    return Check(State.UNMET, f"it is in no table that matches {pattern.pattern}")

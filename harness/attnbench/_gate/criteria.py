@@ -161,4 +161,5 @@ CLAIMS: dict[str, Callable[[Any], Any]] = {
     "identity": _identity,
     "path": _pattern,
     "not_path": _pattern,
+    "table": _pattern,
 }
