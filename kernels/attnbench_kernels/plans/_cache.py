@@ -159,7 +159,9 @@ class PlanCache:
         kind = "cudnn" if on_gpu else "traced"
         taken[f"plans.{kind}.{'bucketed' if self._bucket else 'exact'}"] += 1
         sinks = None if sinks is None else _operands.packed(sinks, torch.float32)
-        return plan(_operands.packed(q, q.dtype), k, v, length if lengths is None else lengths, sinks)
+        return plan(
+            _operands.packed(q, q.dtype), k, v, length if lengths is None else lengths, sinks
+        )
 
     def _build(self, key: PlanKey) -> Plan:
         # A refusal takes cuDNN milliseconds and holds at any key count, so it is asked for once.

@@ -59,7 +59,9 @@ class CudnnPlan:
         cudnn = _frontend()
         assert cudnn is not None
         if torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("a plan cannot be built in a graph capture; make the call once first")
+            raise RuntimeError(
+                "a plan cannot be built in a graph capture; make the call once first"
+            )
         self._cudnn = cudnn
         self._key = key
         # The frontend refuses sinks at width 1. Such a query is run twice over, as a block of two

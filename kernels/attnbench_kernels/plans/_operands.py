@@ -84,7 +84,9 @@ def cleared(v: torch.Tensor, keys: int, lengths: torch.Tensor | None) -> torch.T
     taken["plans.copy"] += 1
     slots = v.shape[2]
     if lengths is not None:
-        v = v.masked_fill((torch.arange(slots, device=v.device) >= lengths[:, None])[:, None, :, None], 0)
+        v = v.masked_fill(
+            (torch.arange(slots, device=v.device) >= lengths[:, None])[:, None, :, None], 0
+        )
         if slots == keys:
             return v.contiguous()
     return torch.constant_pad_nd(v, (0, 0, 0, keys - slots)).contiguous()

@@ -1,0 +1,144 @@
+"""Does bucketing the key count stop speculative rounds from rebuilding their attention plans?
+
+A `rounds` cell runs a short generation from an empty plan cache. Its key count grows unevenly and
+passes `context`, a bucket's edge, half way. A `padding` cell times one call just past that edge,
+where a bucket holds the most padding.
+"""
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from statistics import mean
+
+import torch
+
+import attnbench
+from attnbench import Metric
+from attnbench_kernels import path_counts
+from attnbench_kernels.plans import PlanCache
+from attnbench_suites import _models
+from attnbench_suites._growing_cache import BUCKET, GrowingCache
+
+ARMS = {
+    "exact": partial(PlanCache, bucket=0, ops_max_queries=0),
+    "bucketed": partial(PlanCache, bucket=BUCKET, ops_max_queries=0),
+    "ops": partial(PlanCache, ops_max_queries=sys.maxsize),
+}
+DRAFTER = {_models.Shape(16, 8, 128): 5}  # its shape, and its layers
+
+
+@attnbench.suite(
+    model=["laguna-xs"],
+    measure=["rounds", "padding"],
+    # At 256 a sliding window is still filling, so every shape class crosses the edge.
+    context=lambda measure: [256, 4096] if measure == "rounds" else [4096],
+    width=[2, 4, 8, 16],
+    rounds=[6],
+)
+def plan_cache(
+    model: str, measure: str, context: int, width: int, rounds: int, device: str
+) -> attnbench.Comparison:
+    if measure not in ("rounds", "padding"):
+        raise attnbench.InputError(f"measure={measure!r} is neither rounds nor padding")
+    if rounds < 4 or width < 1 or context < width:
+        raise attnbench.InputError("plan-cache needs 4 rounds or more, and 1 <= width <= context")
+    lengths = key_counts(context, width, rounds) if measure == "rounds" else [context + 1]
+    classes = Counter(layer.shape for layer in _models.load(model).layers if layer.shape)
+    classes.update(DRAFTER)
+    if measure == "padding" or device == "cpu":  # one layer of a class shows all of its plans
+        classes = Counter(list(classes)[: 1 if measure == "padding" else None])
+    caches = [GrowingCache(shape, n, width, lengths[-1], device) for shape, n in classes.items()]
+    arm = generation if measure == "rounds" else padded_call
+    arms = {name: attnbench.Lazy(partial(arm, name, caches, lengths)) for name in ARMS}
+    return attnbench.Comparison(
+        arms, reference=partial(expected, caches, lengths), paths=path_counts
+    )
+
+
+def key_counts(context: int, width: int, rounds: int) -> list[int]:
+    """Each round accepts 1 to `width` tokens. The first half ends with `context` keys."""
+    counts = torch.randint(1, width + 1, [rounds]).cumsum(0)
+    counts += context - counts[rounds // 2 - 1]
+    return (counts + max(0, width - int(counts[0]))).tolist()
+
+
+def padded_call(name: str, caches: list[GrowingCache], lengths: list[int]) -> attnbench.Call:
+    (cache,), (length,) = caches, lengths
+    cache.hold(length)
+    attend = partial(ARMS[name]().attend, force_fused=name != "ops", **cache.options)
+    return attnbench.Call(attend, (cache.q, *cache.layers[0]))
+
+
+def generation(name: str, caches: list[GrowingCache], lengths: list[int]) -> attnbench.Workload:
+    on_gpu = caches[0].q.is_cuda
+    wait: Callable[[], None] = torch.cuda.synchronize if on_gpu else lambda: None
+
+    def run() -> attnbench.Result:
+        plans, outputs = ARMS[name](), []
+        measured = []  # per round: builds, host ms, wall ms
+        for length in lengths:
+            for cache in caches:
+                cache.hold(length)
+            wait()
+            built, began = plans.stats().builds, time.perf_counter()
+            with attnbench.span("round"):
+                outputs += [cache.attend(plans, force_fused=name != "ops") for cache in caches]
+            host = time.perf_counter() - began
+            wait()
+            wall = time.perf_counter() - began
+            measured.append((plans.stats().builds - built, host * 1e3, wall * 1e3))
+        calls = sum(len(cache.layers) for cache in caches)
+        output = torch.cat([out.flatten() for out in outputs])
+        return attnbench.Result(output=output, metrics=readings(plans, lengths, measured, calls))
+
+    def warm() -> None:
+        """Load the libraries with a plan cache that is then dropped."""
+        caches[0].hold(lengths[0])
+        caches[0].attend(ARMS[name](), force_fused=name != "ops")
+
+    return attnbench.Workload(run, warm=warm, laps=1)
+
+
+def expected(
+    caches: list[GrowingCache], lengths: list[int], *_: torch.Tensor
+) -> attnbench.Expected:
+    """The last layer's output of each class in each round, end to end."""
+    parts = [cache.expected(length) for length in lengths for cache in caches]
+    return attnbench.Expected(
+        torch.cat([part.exact.flatten() for part in parts]),
+        torch.cat([part.plain.flatten() for part in parts]),
+        select=torch.flatten,
+    )
+
+
+def readings(
+    plans: PlanCache, lengths: list[int], measured: list[tuple[int, float, float]], calls: int
+) -> dict[Metric | str, float]:
+    """Rounds after the first are steady, unless their key count has just passed a bucket's edge."""
+    buckets = [(length - 1) // BUCKET for length in lengths]
+    later = list(zip(measured[1:], buckets, buckets[1:], strict=False))
+    steady = [row for row, before, now in later if now == before]
+    edge = [row for row, before, now in later if now != before]
+    steady_ms = mean(wall for _, _, wall in steady or edge)
+    stats = plans.stats()
+    found: dict[Metric | str, float] = {
+        Metric("steady_round", "ms", "lower"): steady_ms,
+        Metric("host_per_call", "ms", "lower"): mean(h for _, h, _ in steady or edge) / calls,
+        Metric("first_round", "ms"): measured[0][2],
+        "plan_builds": stats.builds,
+        "builds_inside": sum(builds for builds, _, _ in steady),
+        "builds_at_edge": sum(builds for builds, _, _ in edge),
+        "distinct_keys": stats.distinct_keys,
+        "resident": stats.resident,
+        "headroom": stats.headroom,
+        Metric("workspace", "B"): stats.workspace_bytes,
+    }
+    if edge:
+        # A long generation meets an edge once per bucket of accepted tokens.
+        share = min(1, (lengths[-1] - lengths[0]) / (len(lengths) - 1) / BUCKET)
+        edge_ms = mean(wall for _, _, wall in edge)
+        found[Metric("edge_round", "ms")] = edge_ms
+        found[Metric("amortised_round", "ms", "lower")] = (1 - share) * steady_ms + share * edge_ms
+    return found
