@@ -122,6 +122,7 @@ class Lineup:
     exclusive: bool = False  # they cannot coexist, so they open and close in turn
     same_path: bool = False  # they are meant to take one path
     require: Identity | None = None
+    guests: frozenset[str] = frozenset()  # arms that the user added, which `require` does not bind
     seeded: bool = True  # inputs follow the run's seed; if not, every run must give the same ids
 
 
@@ -142,6 +143,7 @@ class Outline:
 
     question: str
     cells: Sequence[Cell]
+    separate: bool = False  # each cell is to be run and judged as a sweep of its own
 
 
 class Stage(Protocol):

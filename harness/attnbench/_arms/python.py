@@ -41,7 +41,7 @@ class PythonStage:
     def __init__(self, target: Target, device: Device, limits: Limits) -> None:
         self._target, self._device, self._limits = target, device, limits
         self._worker: Worker | None = None
-        self._loaded = self._closed = False
+        self._told = self._loaded = self._closed = False
         self._provenance = Provenance()
 
     def outline(self, given: Mapping[str, Sequence[str]]) -> Outline:
@@ -55,10 +55,11 @@ class PythonStage:
         worker = self.ready()
         listing = worker.ask("begin", job)
         recipes = [PythonRecipe(name, name, worker) for name in listing.names]
-        return Lineup(recipes, {}, listing.exclusive, listing.same_path, listing.require)
+        guests = frozenset(name for name, _ in self._target.kernels)
+        return Lineup(recipes, {}, listing.exclusive, listing.same_path, listing.require, guests)
 
     def provenance(self) -> Provenance:
-        if self._worker and self._worker.alive:
+        if self._worker and self._worker.alive and self._loaded:
             with suppress(ArmFailure, BudgetSpent):
                 self._provenance = self._worker.ask("provenance")
         self._relay()
@@ -68,22 +69,30 @@ class PythonStage:
         """Start a worker. A profiler overrides this."""
         return Worker(self._device.environment, self._limits)
 
-    def ready(self) -> Worker:
-        """A live worker that has loaded the suite."""
+    def spawn(self) -> Worker:
+        """A live worker that has been told to load the suite, so that two can load at once."""
         if self._closed:
             raise BudgetSpent
         if self._worker is None or not self._worker.alive:
             self._relay()
-            self._worker, self._loaded = self.launch(), False
-        if not self._loaded:
-            load = (self._target, self._device.kind, bool(self._device.uuid))
-            self._worker.ask("load", *load, at_least=_LOAD_SECONDS)
-            self._loaded = True
+            self._worker, self._told = self.launch(), False
+        if not self._told:
+            self._worker.tell("load", self._target, self._device.kind, bool(self._device.uuid))
+            self._told, self._loaded = True, False
         return self._worker
+
+    def ready(self) -> Worker:
+        """A live worker that has loaded the suite."""
+        worker = self.spawn()
+        if not self._loaded:
+            self._told = False  # a load that fails is tried again
+            worker.answer(at_least=_LOAD_SECONDS)
+            self._told = self._loaded = True
+        return worker
 
     def retarget(self, target: Target) -> None:
         """Go on to another suite in the same worker."""
-        self._target, self._loaded = target, False
+        self._target, self._told = target, False
 
     def restart(self) -> None:
         """The next job gets a fresh process."""

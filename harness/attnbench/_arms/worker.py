@@ -42,11 +42,20 @@ class Worker:
     def alive(self) -> bool:
         return self._process.returncode is None
 
-    def ask(self, method: str, *arguments: Any, at_least: float = 0.0) -> Any:
-        """Call a method of the worker's `Host`. `at_least` lengthens a short time-out."""
+    def ask(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the worker's `Host`."""
+        self._limits.seconds()
+        self.tell(method, *arguments)
+        return self.answer()
+
+    def tell(self, method: str, *arguments: Any) -> None:
+        with suppress(OSError):  # waiting for the answer finds out how it died
+            self._pipe.send((method, arguments))
+
+    def answer(self, at_least: float = 0.0) -> Any:
+        """`at_least` lengthens a short time-out."""
         seconds = self._limits.seconds(at_least)
         try:
-            self._pipe.send((method, arguments))
             answered = self._pipe.poll(seconds)
             reply = self._pipe.recv() if answered else None
         except (EOFError, OSError):

@@ -46,7 +46,7 @@ class Measured:
 def measure(
     source: Source,
     options: Invocation,
-    amend: Callable[[Record], Record] = lambda record: record,
+    amend: Callable[[Record, Journal], Record] = lambda record, journal: record,
     quiet: bool = False,
 ) -> Measured:
     """`amend` may add to the record once the stages have closed. `quiet` leaves it unprinted."""
@@ -56,7 +56,7 @@ def measure(
     with ExitStack() as stack:
         stages, outline = _set_stages(source, options, limits, stack)
         plan = options.plan(source.name, outline.cells, source.patience)
-        device = next(iter(stages))
+        plan, device = replace(plan, separate=outline.separate), next(iter(stages))
         if options.dry_run:
             _show_plan(Meta(plan, outline.question), list(stages), options.as_json)
             return Measured(Exit.FINE)
@@ -77,7 +77,7 @@ def measure(
         record, outcomes = assemble(meta, journal.entries())
         if options.samples:
             write_samples(folder, outcomes)
-        record, rows = write_record(folder, record if interrupted else amend(record))
+        record, rows = write_record(folder, record if interrupted else amend(record, journal))
     if record.meta.complete:
         journal.remove()
     if not quiet:

@@ -6,8 +6,9 @@ from typing import Any
 
 # An output may err this many times as much as plain PyTorch does in the same dtype.
 _MULTIPLE = 3.0
-# Roundings of the output's dtype that are always allowed: plain PyTorch can be exact by luck.
-_FLOOR = 1.0
+# Plain PyTorch can be nearly exact by luck, so one rounding of the dtype is always allowed, and so
+# is the order of summing: torch's own f32 attentions differ by 0.4 √terms roundings.
+_F32_EPSILON = 2.0**-23
 # With nothing to measure against, allow what long sums lose. Narrow floats accumulate in f32.
 _ROUNDINGS_NARROW, _ROUNDINGS_WIDE = 8.0, 256.0
 
@@ -25,11 +26,13 @@ class Expected:
     plain: the same from plain PyTorch in the working dtype. An output may err three times as much,
         in the worst element and in the L2 norm. Without it, the output's dtype sets the tolerance.
     select: picks from an output the part that `exact` describes, such as a sample of rows.
+    terms: how many values are summed into an element. Any order of summing them in f32 is allowed.
     """
 
     exact: Any
     plain: Any = None
     select: Callable[[Any], Any] | None = None
+    terms: int = 1
 
     def mismatch(self, output: Any) -> str | None:
         """Why this output is wrong, in a line, or None where it is right."""
@@ -61,8 +64,9 @@ class Expected:
         if plain is None:
             limits = [default_tolerance(epsilon) * size for size in sizes(exact)]
         else:
+            summing = min(epsilon, _F32_EPSILON) * (16 + 2 * self.terms**0.5)
             limits = [
-                max(_MULTIPLE * error, _FLOOR * epsilon * size)
+                max(_MULTIPLE * error, max(epsilon, summing) * size)
                 for error, size in zip(sizes(plain.double() - exact), sizes(exact), strict=True)
             ]
         for name, error, limit in zip(("worst", "L2"), sizes(values - exact), limits, strict=True):

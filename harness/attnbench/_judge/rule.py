@@ -25,7 +25,8 @@ class Rule:
     def of(cls, plan: Plan, comparisons: int, interleaved: bool = True) -> "Rule":
         """The rule for a cell with this many comparisons: looks, cells and arms share the error."""
         looks = 1 if plan.runs else len(LOOKS)
-        shares = looks * max(len(plan.cells), 1) * max(comparisons, 1)
+        cells = 1 if plan.separate else max(len(plan.cells), 1)
+        shares = looks * cells * max(comparisons, 1)
         return cls(plan.margin, SWEEP_ERROR / shares, interleaved)
 
     def compare(

@@ -26,6 +26,7 @@ class Plan:
     strict: bool = False  # a `tie` counts as differing
     cell_seconds: float | None = None  # an undecided cell takes no look that would pass this
     shard: tuple[int, int] | None = None  # (i, n): this record holds every nth cell from the ith
+    separate: bool = False  # each cell is run and judged as a sweep of its own
 
     @property
     def own_cells(self) -> tuple[Cell, ...]:

@@ -5,8 +5,9 @@ It may hold this machine's paths, so git ignores it, and it goes when the sweep 
 
 import json
 import shutil
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,19 +70,33 @@ class Journal:
 
     def writer(self) -> "Writer":
         """Each writer has a file of its own, so none ever appends to a torn line."""
-        return Writer(self.folder / f"{uuid.uuid4().hex}.jsonl")
+        return Writer(self.folder / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.jsonl")
 
     def entries(self) -> list[Entry]:
         """Every whole line, by run. Where a job was done twice, the first counts."""
         found: dict[object, Entry] = {}
-        for file in sorted(self.folder.glob("*.jsonl"), key=lambda file: file.stat().st_mtime):
-            for number, line in enumerate(file.read_bytes().split(b"\n")[:-1], 1):
+        for entry in self.follower()():
+            found.setdefault((entry.outcome.cell, entry.outcome.run), entry)
+        return list(found.values())
+
+    def follower(self) -> Callable[[], list[Entry]]:
+        """A function that gives, by run, the whole lines added since it was last called."""
+        offsets: dict[Path, int] = {}
+
+        def news() -> list[Entry]:
+            entries = []
+            for path in sorted(self.folder.glob("*.jsonl")):
+                with path.open("rb") as file:
+                    file.seek(offsets.get(path, 0))
+                    lines = [line for line in file if line.endswith(b"\n")]
+                offsets[path] = offsets.get(path, 0) + sum(map(len, lines))
                 try:
-                    entry = decode(Entry, json.loads(line))
+                    entries += [decode(Entry, json.loads(line)) for line in lines]
                 except ValueError as error:
-                    raise InputError(f"{file}, line {number}, is damaged: {error}") from None
-                found.setdefault((entry.outcome.cell, entry.outcome.run), entry)
-        return sorted(found.values(), key=lambda entry: entry.outcome.run)
+                    raise InputError(f"{path} is damaged: {error}") from None
+            return sorted(entries, key=lambda entry: entry.outcome.run)
+
+        return news
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)

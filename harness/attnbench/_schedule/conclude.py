@@ -75,7 +75,8 @@ def _agreements(loop: Loop) -> dict[str, Agreement]:
     for name, witness in witnesses.items():
         with loop.blaming(name):
             baseline = witnesses.get(loop.traces[name].baseline)
-            found[name] = agreement(witness, baseline, loop.lineup.require, inputs_matter)
+            require = None if name in loop.lineup.guests else loop.lineup.require
+            found[name] = agreement(witness, baseline, require, inputs_matter)
             if loop.plan.strict and found[name].identity is Identity.TIE:
                 found[name] = replace(found[name], identity=Identity.DIFFERS)
     return found

@@ -15,7 +15,11 @@ History = Mapping[Cell, Sequence[Outcome]]
 
 def jobs(plan: Plan, cells: Sequence[Cell], history: History) -> Iterator[Job]:
     """The jobs still to do, cells taking turns. Add each outcome to `history` before the next."""
-    waiting = list(cells)
+    for group in [[cell] for cell in cells] if plan.separate else [list(cells)]:
+        yield from _in_turns(plan, group, history)
+
+
+def _in_turns(plan: Plan, waiting: list[Cell], history: History) -> Iterator[Job]:
     while waiting := [cell for cell in waiting if runs_due(plan, history.get(cell, ()))]:
         done = min(len(history.get(cell, ())) for cell in waiting)
         for cell in rotated(waiting, done):

@@ -48,10 +48,11 @@ def section(table: Table, level: int = 2) -> list[str]:
 def record_page(record: Record, rows: Sequence[Row]) -> str:
     meta = record.meta
     blocks = [f"# {escape(meta.plan.suite)}", escape(meta.question), f"**{escape(finding(rows))}**"]
-    blocks += [*section(verdict_table(rows)), bullets(notes(rows))]
+    if not meta.plan.separate:  # trials matter only in their totals, which the tables give
+        blocks += [*section(verdict_table(rows)), bullets(notes(rows))]
     if meta.warnings:
         blocks += ["## Warnings", bullets(map(str, meta.warnings))]
-    for table in (detail_table(rows), *meta.tables):
+    for table in meta.tables if meta.plan.separate else (detail_table(rows), *meta.tables):
         blocks += section(table)
     blocks += ["## Conditions", bullets(f"{label}: {text}" for label, text in conditions(record))]
     blocks.append(

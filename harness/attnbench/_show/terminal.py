@@ -1,11 +1,9 @@
 """A record on the terminal, led by its finding."""
 
-import sys
 from collections.abc import Sequence
 
-from rich import box
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
-from rich.table import Table as Grid
 from rich.text import Text
 
 from attnbench._model.plan import LOOKS, Plan
@@ -19,14 +17,13 @@ _STYLES = {
     **dict.fromkeys(("slower", "wrong", "differs", "failed", "oom"), "bold red"),
     **dict.fromkeys(("inconclusive", "unchecked", "unsupported"), "yellow"),
 }
-_PIPED_WIDTH = 160  # a log is not folded at the 80 columns that rich would assume
+_READABLE_WIDTH = 100
+_GAP = "  "
 
 
 def console(stderr: bool = False) -> Console:
     """A console that reads no markup into what it prints."""
-    piped = not (sys.stderr if stderr else sys.stdout).isatty()
-    width = _PIPED_WIDTH if piped else None
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 def printable(text: str) -> str:
@@ -44,18 +41,43 @@ def print_table(out: Console, table: Table, titled: bool = True) -> None:
     out.print()
     if label := ": ".join(filter(None, (table.title * titled, table.note))):
         say(out, label, "dim")
-    grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    for name in table.columns:
-        grid.add_column(printable(name), overflow="fold")
-    for row in table.rows:
-        texts = (number(value) if isinstance(value, float) else str(value) for value in row)
-        grid.add_row(*(Text(printable(text), _STYLES.get(text, "")) for text in texts))
-    out.print(grid)
+    columns = list(map(printable, table.columns))
+    rows = [
+        [printable(number(value) if isinstance(value, float) else str(value)) for value in row]
+        for row in table.rows
+    ]
+    # Where the table is too wide, each cell's axes go on a line above its arms.
+    axes = columns.index("arm") if "arm" in columns else 0
+    room = out.width if out.is_terminal else _READABLE_WIDTH
+    axes *= sum(_widths([columns, *rows])) + len(_GAP) * (len(columns) - 1) > room
+    widths, cell = _widths([row[axes:] for row in (columns, *rows)]), None
+
+    def line(texts: Sequence[str], style: str = "") -> None:
+        parts = [
+            Text(set_cell_size(t, w), _STYLES.get(t, ""))
+            for t, w in zip(texts, widths, strict=True)
+        ]
+        joined = Text.assemble(_GAP * bool(axes), Text(_GAP).join(parts), style=style)
+        joined.rstrip()
+        out.print(joined, soft_wrap=True)
+
+    line(columns[axes:], "bold")
+    for row in rows:
+        if axes and row[:axes] != cell:
+            cell = row[:axes]
+            say(out, " ".join(map("{}={}".format, columns, cell)), "dim")
+        line(row[axes:])
+
+
+def _widths(rows: Sequence[Sequence[str]]) -> list[int]:
+    return [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
 
 
 def print_record(record: Record, rows: Sequence[Row]) -> None:
     out = console()
     say(out, finding(rows), "bold")
+    if record.meta.plan.separate:  # trials matter only in their totals, which the tables give
+        rows = []
     print_table(out, _without_paths(verdict_table(rows)), titled=False)
     out.print()
     for line in _paths(rows):

@@ -12,7 +12,17 @@ from attnbench._model.row import Row, Speedup, Verdict
 
 _MOST_ARMS_NAMED = 6
 # meta.json has the version of everything that was imported.
-_SHOWN = ("attnbench", "python", "torch", "cuda", "cudnn", "triton", "numba", "transformers")
+_SHOWN = (
+    "attnbench",
+    "python",
+    "torch",
+    "cuda",
+    "cudnn",
+    "triton",
+    "llvmlite",
+    "transformers",
+    "engine",
+)
 
 
 def number(value: float) -> str:

@@ -46,7 +46,9 @@ def _status(error: BaseException) -> Status:
 
 
 def _reason(error: BaseException) -> str:
-    message = " ".join(str(error).split())[:_LONGEST_REASON]
+    # torch follows a CUDA error with lines of general advice.
+    text = str(error).partition("\n")[0] if str(error).startswith("CUDA error") else str(error)
+    message = " ".join(text.split())[:_LONGEST_REASON]
     if message and _status(error) is not Status.FAILED:
         return message
     harness = str(Path(__file__).parents[1]) + "/"

@@ -16,8 +16,7 @@ from attnbench._worker.outputs import digest, snapshot
 from attnbench._worker.path import Counted, launched
 from attnbench._worker.run import Run, readings, token_ids
 
-# Twelve laps see a stall that comes every twelfth call. A CPU's noise repays more.
-_LAPS = {"cuda": (3, 12), "cpu": (3, 24)}
+_LAPS = (3, 12)  # twelve see a stall that comes every twelfth call
 # Warming ends when a sample is no longer 2% better than the best before it, twice running.
 _SETTLED, _CALM_SAMPLES, _WARM_SECONDS = 0.98, 2, 0.25
 
@@ -41,16 +40,16 @@ class OpenCall:
         """Timers are named clock/cache: what measures, and how the cache is made cold."""
         colds = ("rotated", "flushed") if self._sets else ("flushed",)
         if not self._run.cuda:
-            return Offer(tuple(f"clock/{cold}" for cold in colds), _LAPS["cpu"])
+            return Offer(tuple(f"clock/{cold}" for cold in colds), _LAPS)
         from attnbench._worker.cuda import capture_obstacle
 
         obstacle = capture_obstacle(self._once) if self._call.capture else "it is declared so"
         eager = ("events/flushed", "clock/flushed")
         if obstacle is None:
-            return Offer((*(f"graph/{cold}" for cold in colds), *eager), _LAPS["cuda"])
+            return Offer((*(f"graph/{cold}" for cold in colds), *eager), _LAPS)
         why = f"{name} is not timed in a CUDA graph, since {obstacle or 'it launches nothing'}"
         timers = eager if obstacle else eager[1:]
-        return Offer(timers, _LAPS["cuda"], (Caution(Concern.NOT_CAPTURED, why),))
+        return Offer(timers, _LAPS, (Caution(Concern.NOT_CAPTURED, why),))
 
     def prepare(self, timer: str) -> str:
         clock, _, cold = timer.partition("/")

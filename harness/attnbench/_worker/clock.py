@@ -8,7 +8,7 @@ from typing import Any
 from attnbench._model.metric import TIME, Metric
 from attnbench._worker.memory import flusher
 
-_SAMPLE_SECONDS = 0.004  # flushes included
+_SAMPLE_SECONDS = 0.003  # flushes included
 
 
 class ClockTimer:

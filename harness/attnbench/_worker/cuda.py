@@ -13,7 +13,7 @@ import torch
 from attnbench._model.metric import HOST_TIME, TIME, Metric
 from attnbench._worker.memory import flusher
 
-_SAMPLE_US = 1500.0  # long enough that the events' resolution of 0.5 µs does not matter
+_SAMPLE_US = 600.0  # long enough that the events' resolution of 0.5 µs does not matter
 _FEWEST_CALLS = 4  # in a graph of short calls, so that the gap between replays does not count
 _FLUSHED_CALLS = 8
 _HOST_CALLS = 10  # few enough that the launch queue never fills and blocks the host
@@ -126,7 +126,7 @@ class GraphTimer(_Timer):
         self._replay_us = max(elapsed(self._graph.replay), 1.0)
 
     def _replays(self, graph: torch.cuda.CUDAGraph) -> float:
-        if self._replay_us < 4 * _SAMPLE_US:
+        if self._replay_us < 10 * _SAMPLE_US:
             graph.replay()  # keeps the device busy while the timed replays are launched
         return elapsed(graph.replay, math.ceil(_SAMPLE_US / self._replay_us)) / self._count
 

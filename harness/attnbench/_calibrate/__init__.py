@@ -1,0 +1,1 @@
+"""`attnbench calibrate`: how often the rule errs on this machine."""

@@ -1,0 +1,91 @@
+"""The measurements of a calibration: sizing the slowdown, the trials, and the usual way's."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from attnbench._arms.protocol import Limits, Outline
+from attnbench._arms.python import PythonStage
+from attnbench._judge.interval import Interval, paired
+from attnbench._model.cell import Cell
+from attnbench._model.errors import InputError
+from attnbench._model.plan import Job, Plan
+from attnbench._schedule.conclude import run_job
+from attnbench._schedule.job import Loop
+from attnbench._watch.device import Device
+from attnbench._watch.lock import holding
+from attnbench._worker.host import Target
+
+_MODULE = "attnbench._calibrate.workload"
+_PLAN = Plan("calibrate", ())
+_SIZING_RUNS, _SIZING_STEPS, _NEAR_ENOUGH = 20, 6, 0.04
+_SECONDS_A_TRIAL = 4.0  # the most, for one that stays undecided
+
+
+@dataclass(frozen=True)
+class Trials:
+    """The source of a calibration's record."""
+
+    count: int
+    extra: float
+    name: str = "calibrate"
+
+    @property
+    def patience(self) -> float:
+        return 2 * self.count * _SECONDS_A_TRIAL
+
+    def start(self, device: Device, limits: Limits) -> PythonStage:
+        kinds = (0.0, self.extra)
+        cells = [Cell.of({"extra": e, "trial": n + 1}) for n in range(self.count) for e in kinds]
+
+        class Stage(PythonStage):
+            def outline(self, given: Mapping[str, Sequence[str]]) -> Outline:
+                return replace(super().outline({}), cells=cells, separate=True)
+
+        return Stage(Target(_MODULE, "trials"), device, limits)
+
+
+@contextmanager
+def side_stage(device: Device, limits: Limits) -> Iterator[PythonStage]:
+    """For the measurements made apart from the trials."""
+    with holding(device), closing(PythonStage(Target(_MODULE, "trials"), device, limits)) as stage:
+        stage.outline({})
+        yield stage
+
+
+def slowdown(stage: PythonStage, extra: float, runs: int) -> Interval:
+    """How much more time this much extra work takes, as a share, with a 95% interval."""
+    logs = []
+    for run in range(1, runs + 1):
+        arm = run_job(stage, _PLAN, Job(Cell.of({"extra": extra}), run, run)).arms[-1]
+        if not arm.readings or arm.readings[0].paired is None:
+            raise InputError(f"the calibration's workload cannot run here: {arm.reason}")
+        logs.append(arm.readings[0].paired)
+    return Interval(*map(math.expm1, paired(logs, 0.025)))
+
+
+def size(stage: PythonStage, target: float) -> float:
+    """The share of extra work that takes about `target` more time."""
+    extra, tried = target, {}
+    for _ in range(_SIZING_STEPS):
+        took = slowdown(stage, extra, _SIZING_RUNS).centre
+        tried[extra] = abs(took / target - 1)
+        if tried[extra] < _NEAR_ENOUGH:
+            break
+        extra = round(extra * min(max(target / max(took, 1e-6), 0.6), 1.6), 4)
+    return min(tried, key=tried.__getitem__)
+
+
+def usual_timings(stage: PythonStage, work: Sequence[tuple[float, float]]) -> list[list[Any]]:
+    """For each (extra, seconds), both arms' timings, taken the usual way in that much time."""
+    stage.retarget(Target(_MODULE, "usual_way"))
+
+    def outputs(loop: Loop) -> list[Any]:
+        for failure in loop.failures.values():
+            raise InputError(f"the other tools' timers cannot run here: {failure.reason}")
+        return [trace.session.output()[0].values for trace in loop.traces.values()]
+
+    cells = (Cell.of({"extra": extra, "seconds": seconds}) for extra, seconds in work)
+    return [Loop(stage, _PLAN, Job(cell, 1, n)).run(outputs) for n, cell in enumerate(cells)]

@@ -1,0 +1,111 @@
+"""`attnbench doctor`."""
+
+import json
+import platform
+from collections.abc import Iterator
+from importlib.metadata import PackageNotFoundError, version
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from attnbench._cli.survey import Surveyed
+    from attnbench._watch.device import Device
+
+# Each distribution, and the extra that brings it.
+_PACKAGES = {
+    **dict.fromkeys(("attnbench", "torch", "triton", "llvmlite"), ""),
+    "nvidia-cudnn-frontend": "cudnn",
+    "transformers": "transformers",
+    "fastapi": "server",
+    "submitit": "slurm",
+}
+
+
+def doctor(
+    suites: Annotated[
+        list[str] | None, typer.Argument(help="Try only these suites' arms.", show_default=False)
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="cpu|cuda", help="Where to try the arms.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show the devices, the versions, whether the host is quiet, and which arms can run."""
+    from attnbench._cli.survey import surveyed
+    from attnbench._show.terminal import console, say
+    from attnbench._watch.device import choose
+
+    chosen = choose(device)[0]
+    sections = {
+        "Devices": _devices(),
+        "Versions": _versions(),
+        "Quiet": _quiet(chosen),
+        "Arms": (line for suite in surveyed(suites, chosen) for line in _arms(suite)),
+    }
+    if as_json:
+        print(json.dumps({name.lower(): dict(lines) for name, lines in sections.items()}, indent=1))
+        return
+    out = console()
+    for name, lines in sections.items():
+        say(out, name, "bold")
+        for label, text in lines:
+            say(out, f"  {label:<22} {text}")
+
+
+def _devices() -> Iterator[tuple[str, str]]:
+    from attnbench._watch.device import cpu, gpus
+
+    for device in (cpu(), *gpus()):
+        details = ", ".join(f"{name} {value}" for name, value in device.details().items())
+        yield (
+            "cpu" if device.index is None else f"cuda:{device.index}",
+            f"{device.name} ({details})",
+        )
+    if not gpus():
+        yield "cuda", "no NVIDIA GPU is visible"
+
+
+def _versions() -> Iterator[tuple[str, str]]:
+    yield "python", platform.python_version()
+    for name, extra in _PACKAGES.items():
+        try:
+            yield name, version(name)
+        except PackageNotFoundError:
+            yield name, "not installed" + f"; the extra [{extra}] brings it" * bool(extra)
+
+
+def _quiet(device: "Device") -> Iterator[tuple[str, str]]:
+    from attnbench._watch.watcher import Load, Watcher
+
+    with Watcher(device) as watcher:
+        share = Load.measure().share
+        cautions = watcher.take().cautions
+    yield "other programs", f"take {max(share, 0):.0%} of the cores"
+    yield "verdict", " ".join(map(str, cautions)) or "quiet enough to measure"
+
+
+def _arms(suite: "Surveyed") -> Iterator[tuple[str, str]]:
+    """Each arm is opened, not timed, in the suite's first cell."""
+    from attnbench._arms.protocol import ArmFailure
+    from attnbench._model.errors import InputError
+    from attnbench._model.plan import Job
+
+    if not suite.cells:
+        yield suite.name, f"does not load: {suite.problem}"
+        return
+    ready, problems, name = [], [], ""
+    try:
+        for recipe in suite.stage.lineup(Job(suite.cells[0], 1, 0)).recipes:
+            name = recipe.name
+            try:
+                recipe.open().close()
+                ready.append(name)
+            except ArmFailure as failure:
+                if failure.fatal:
+                    raise
+                problems.append(f"{name} is {failure.status}: {failure.reason}")
+    except (ArmFailure, InputError) as error:
+        reason = error.reason if isinstance(error, ArmFailure) else error
+        problems.append(f"{name or 'the suite'} failed: {reason}")
+    yield suite.name, "; ".join([f"{', '.join(ready)} can run"] * bool(ready) + problems)

@@ -1,0 +1,25 @@
+"""`attnbench merge`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def merge(
+    shards: Annotated[list[Path], typer.Argument(help="The records that --shard I/N wrote.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The merged record's folder.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
+) -> None:
+    """Join the shards of a sweep into one record."""
+    from attnbench._cli.sitting import show
+    from attnbench._judge.summary import exit_status
+    from attnbench._record.merge import merge_shards
+    from attnbench._record.read import read_record
+    from attnbench._record.write import claim, write_record
+
+    merged = merge_shards({str(folder): read_record(folder) for folder in shards})
+    claim(out)
+    record, rows = write_record(out, merged)
+    show(record, rows, out, as_json)
+    raise typer.Exit(exit_status(rows))

@@ -1,0 +1,71 @@
+"""Join the shards of one sweep into one record."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from attnbench._model.caution import Caution, Concern
+from attnbench._model.errors import InputError
+from attnbench._model.record import Meta, Record
+
+# Warnings that judging works out afresh from the runs of all the shards.
+_REDERIVED = {
+    *(Concern.MIXED_TIMERS, Concern.ABOVE_HARDWARE, Concern.TREND),
+    *(Concern.TWO_MODES, Concern.STALLS, Concern.INCOMPLETE),
+}
+
+
+def merge_shards(shards: Mapping[str, Record]) -> Record:
+    """Each shard spent its error rate as a part of the whole sweep, so no verdict changes."""
+    first_name, first = next(iter(shards.items()))
+    held: dict[int, str] = {}
+    for name, shard in shards.items():
+        if shard.meta.plan.shard is None:
+            raise InputError(f"{name} is not a shard; make shards with --shard I/N")
+        if difference := _difference(first.meta, shard.meta):
+            raise InputError(f"{name} and {first_name} differ in their {difference}")
+        index, count = shard.meta.plan.shard
+        if held.setdefault(index, name) != name:
+            raise InputError(f"{name} and {held[index]} are both shard {index}/{count}")
+    if missing := [f"{i}/{count}" for i in range(1, count + 1) if i not in held]:
+        raise InputError(f"shards are missing: {', '.join(missing[:10])}")
+    # Shards ran on different cards, whose read rates and clocks must not be mixed.
+    parts = [_numbered(shards[held[index]], index) for index in sorted(held)]
+    metas = [part.meta for part in parts]
+    warnings = [w for meta in metas for w in meta.warnings if w.concern not in _REDERIVED]
+    if unfinished := [str(i) for i, meta in enumerate(metas, 1) if not meta.complete]:
+        warnings.append(Caution(Concern.INCOMPLETE, f"unfinished shards: {', '.join(unfinished)}"))
+    meta = replace(
+        metas[0],
+        plan=replace(first.meta.plan, shard=None),
+        command="\n".join(meta.command for meta in metas),
+        created=min(meta.created for meta in metas),
+        seconds=round(sum(meta.seconds for meta in metas), 2),
+        complete=not unfinished,
+        devices=tuple(device for meta in metas for device in meta.devices),
+        versions={name: value for meta in metas for name, value in meta.versions.items()},
+        warnings=tuple(dict.fromkeys(warnings)),
+        tables=tuple(table for meta in metas for table in meta.tables),
+    )
+    return Record(meta, tuple(run for part in parts for run in part.runs))
+
+
+def _difference(a: Meta, b: Meta) -> str | None:
+    counts = {(meta.plan.shard or (0, 0))[1] for meta in (a, b)}
+    if len(counts) > 1 or replace(a.plan, shard=b.plan.shard) != b.plan:
+        return "plans"
+    if a.commit != b.commit:
+        return "commits"
+    # Shards may import different modules of a package, but a suite's own file is always whole.
+    files = [name for name in a.imported.keys() & b.imported.keys() if name.endswith(".py")]
+    if any(a.imported[name] != b.imported[name] for name in files):
+        return "sources"
+    return "switches" if a.devices and b.devices and a.switches != b.switches else None
+
+
+def _numbered(shard: Record, index: int) -> Record:
+    def renamed(device: str) -> str:
+        return f"{device} #{index}" if " #" not in device else f"{device}.{index}"
+
+    devices = tuple(replace(device, name=renamed(device.name)) for device in shard.meta.devices)
+    runs = tuple(replace(run, device=renamed(run.device)) for run in shard.runs)
+    return Record(replace(shard.meta, devices=devices), runs)

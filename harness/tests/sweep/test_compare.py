@@ -1,0 +1,95 @@
+"""One suite in two trees."""
+
+import shutil
+import subprocess
+
+import pytest
+
+pytestmark = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+
+SUITE = """
+import os
+from engine import cost
+
+@attnbench.suite(n=[1, 2])
+def decode(n):
+    with open(os.environ["PIDS"], "a") as log:
+        print(os.getpid(), file=log)
+    return {"native": taking(cost.MS, ids=cost.IDS)}
+"""
+
+
+def git(user, *words):
+    identity = ["-c", "user.name=t", "-c", "user.email=t@example.com"]
+    return subprocess.check_output(["git", *identity, *words], cwd=user.folder, text=True)
+
+
+def engine(user, ms, ids="[1, 2]", root="src"):
+    user.write(f"{root}/engine/__init__.py", "", prelude="")
+    user.write(f"{root}/engine/cost.py", f"MS, IDS = {ms}, {ids}", prelude="")
+
+
+@pytest.fixture
+def repository(user, tmp_path_factory):
+    user.environment["PIDS"] = str(tmp_path_factory.mktemp("log") / "pids")
+    user.write("bench.py", SUITE)
+    user.write(".gitignore", "record\n*.built", prelude="")
+    engine(user, 1.0)
+    git(user, "init", "-qb", "main")
+    git(user, "add", ".")
+    git(user, "commit", "-qm", "Start")
+    return user
+
+
+def compare(user, *words):
+    return user.type("compare", "bench.py", "--runs", "3", "--out", "record", *words)
+
+
+def test_uncommitted_changes_meet_their_twin_in_fresh_processes(repository, tmp_path_factory):
+    installed = tmp_path_factory.mktemp("installed")
+    engine(repository, 99.0, root=installed)
+    repository.environment["PYTHONPATH"] = str(installed)
+    engine(repository, 2.0)
+    before = git(repository, "status", "--porcelain", "--ignored")
+    ran = compare(repository, "--rev", "main")
+    assert ran.status == 0
+    assert ran.column("median") == {
+        (n, arm): ms for n in "12" for arm, ms in (("native@main", "1"), ("native", "2"))
+    }
+    assert ran.column("verdict")["1", "native"] == "slower"
+    assert ran.meta["imported"]["engine"] != ran.meta["imported"]["engine@main"]
+    with open(repository.environment["PIDS"]) as log:
+        assert len(set(log)) == 2 * 3
+    shutil.rmtree(ran.folder)
+    assert git(repository, "status", "--porcelain", "--ignored") == before
+
+
+def test_changed_ids_differ_across_trees(repository, tmp_path_factory):
+    other = tmp_path_factory.mktemp("other")
+    engine(repository, 1.0, "[1, 3]", root=other / "src")
+    ran = compare(repository, "--tree", str(other), "--gate")
+    assert (ran.status, ran.column("identity")["1", "native"]) == (1, "differs")
+
+
+def test_each_tree_is_built_in_a_copy_and_shares_what_it_is_given(repository):
+    repository.write("ids.built", "[7]", prelude="")
+    reading = "MS, IDS = float(open('ms.built').read()), eval(open('ids.built').read())"
+    repository.write("src/engine/cost.py", reading, prelude="")
+    repository.write("ms", "4", prelude="")
+    git(repository, "add", ".")
+    git(repository, "commit", "-qm", "Read what is built")
+    repository.write("ms", "2", prelude="")
+    ran = compare(repository, "--rev", "HEAD", "--build", "cp ms ms.built", "--share", "*.built")
+    assert (ran.column("speedup")["1", "native"], ran.status) == ("2", 0)
+    assert not (repository.folder / "ms.built").exists()
+
+
+def test_a_suite_that_takes_nothing_from_the_other_tree_is_refused(repository):
+    repository.write("bench.py", "@attnbench.suite\ndef alone():\n    return {'a': taking(1.0)}")
+    ran = compare(repository, "--rev", "main")
+    assert ran.status == 2
+    assert "imported nothing from main" in ran.err
+
+
+def test_an_unknown_revision_is_named(repository):
+    assert "--rev mian: no such commit" in compare(repository, "--rev", "mian").err

@@ -1,0 +1,106 @@
+"""Several GPUs, the lock, and what NVML reports, on a stand-in for NVML."""
+
+import os
+import threading
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from attnbench._arms.protocol import Limits
+from attnbench._arms.python import PythonSource
+from attnbench._model.cell import Cell
+from attnbench._model.plan import Plan
+from attnbench._model.record import Meta
+from attnbench._record.assemble import assemble
+from attnbench._record.journal import Header, Journal
+from attnbench._schedule.local import run_locally
+from attnbench._schedule.shift import Sweep
+from attnbench._watch import device as devices
+from attnbench._watch.lock import holding
+from attnbench._watch.watcher import THROTTLES, Watcher
+from attnbench._worker.host import Target
+
+
+@pytest.fixture
+def nvml(monkeypatch, tmp_path):
+    state = SimpleNamespace(pids=[], reasons=0)
+    answers = {
+        "DeviceGetCount": lambda: 2,
+        "DeviceGetHandleByIndex": lambda index: index,
+        "DeviceGetHandleByUUID": lambda uuid: uuid,
+        "DeviceGetName": lambda handle: "NVIDIA H100 80GB HBM3",
+        "DeviceGetUUID": lambda handle: f"GPU-{handle}-test-{os.getpid()}",
+        "DeviceGetClockInfo": lambda handle, clock: 1980,
+        "DeviceGetCurrentClocksThrottleReasons": lambda handle: state.reasons,
+        "DeviceGetComputeRunningProcesses": lambda h: [SimpleNamespace(pid=p) for p in state.pids],
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", answer)
+    monkeypatch.setattr(devices, "_nvml_ready", lambda: True)
+    monkeypatch.setattr(devices.Device, "details", lambda self: {})
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return state
+
+
+def test_visible_devices_are_numbered_as_cuda_numbers_them(nvml, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,7,0")
+    (only,) = devices.gpus()
+    assert (only.index, only.uuid[:5], only.slug) == (0, "GPU-1", "h100")
+
+
+def test_the_throttle_bits_are_nvmls():
+    names = ("SwPowerCap", "HwSlowdown", "SwThermalSlowdown", "HwThermalSlowdown")
+    bits = [
+        getattr(pynvml, f"nvmlClocksThrottleReason{n}") for n in (*names, "HwPowerBrakeSlowdown")
+    ]
+    assert list(THROTTLES) == bits
+
+
+def test_the_watcher_reports_other_processes_and_throttling_but_not_our_own_work(nvml):
+    def concerns():
+        return {caution.concern for caution in watcher.take().cautions} - {"busy-host"}
+
+    watcher = Watcher(devices.gpus()[0])
+    nvml.pids, nvml.reasons = [os.getpid()], pynvml.nvmlClocksThrottleReasonGpuIdle
+    assert concerns() == set()
+    nvml.pids, nvml.reasons = [os.getpid(), os.getppid()], 0x20
+    assert concerns() == {"foreign-process", "throttled"}
+
+
+def test_a_second_sweep_waits_for_the_gpu(nvml):
+    gpu, got = devices.gpus()[0], threading.Event()
+
+    def second():
+        with holding(gpu):
+            got.set()
+
+    with holding(gpu):
+        threading.Thread(target=second, daemon=True).start()
+        assert not got.wait(0.2)
+    assert got.wait(60)
+
+
+def test_cells_spread_over_gpus_and_each_stays_on_its_own(nvml, user):
+    user.write(
+        "suite.py",
+        """
+        import os
+        @attnbench.suite(n=[0])
+        def where():
+            gpu = int(os.environ["CUDA_VISIBLE_DEVICES"][4])
+            return {"a": taking(1.0 + gpu), "b": taking(1.0 + gpu)}
+    """,
+    )
+    plan = Plan("where", tuple(Cell.of({"n": n}) for n in range(4)), runs=3)
+    source = PythonSource("where", Target(str(user.folder / "suite.py")))
+    journal, limits = Journal(user.folder), Limits(120)
+    journal.begin(Header(Meta(plan), "", ""))
+    stages = {gpu: source.start(gpu, limits) for gpu in devices.choose("cuda:0,cuda:1")}
+    run_locally(Sweep(plan, journal, limits), stages, lambda outcome: None)
+    record, _ = assemble(Meta(plan), journal.entries())
+    assert record.meta.complete
+    assert {(r.cell.values["n"], r.device[-2:], r.readings[0].value) for r in record.runs} == {
+        *((0, "#0", 1), (1, "#1", 2), (2, "#0", 1), (3, "#1", 2))
+    }

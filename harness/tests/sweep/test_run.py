@@ -1,0 +1,214 @@
+"""`attnbench run`, as a user types it."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TWO_ARMS = """
+@attnbench.suite(context=[2048, 8192])
+def pair(context):
+    "Is b faster?"
+    return {"a": taking(2.0, ids=[1, 2]), "b": taking(1.0, ids=[1, 2])}
+"""
+
+
+def test_the_readmes_suite_gives_a_whole_and_private_record(user):
+    suite = Path(__file__).parents[3] / "examples" / "softmax.py"
+    ran = user.type(
+        "run", str(suite), "--context", "2k", "--width", "4", "--runs", "3", "--samples"
+    )
+    (ran.folder,) = (user.folder / "results").iterdir()
+    assert ran.status == 0
+    assert ran.folder.name.endswith("-softmax-cpu")
+    names = {"runs.csv", "summary.csv", "meta.json", "record.md", "samples.csv"}
+    assert {file.name for file in ran.folder.iterdir()} == names
+    assert list(ran.column("path").values()) == ["exp+sum+div", "softmax"]
+    assert ran.column("identity")["2048", "4", "fused"] in ("close", "bitwise")
+    assert {(row["timer"], row["cache"]) for row in ran.table("runs.csv")} == {
+        ("clock/flushed", "cold")
+    }
+    assert (ran.meta["format"], ran.meta["complete"]) == (1, True)
+    assert "softmax.py" in ran.meta["imported"]
+    for file in ran.folder.iterdir():
+        assert str(user.folder) not in file.read_text()
+        assert str(suite.parent) not in file.read_text()
+
+
+def test_json_holds_the_verdicts_whatever_the_suite_prints(user):
+    ran = user.run("print('hello')" + TWO_ARMS, "--json")
+    rows = [row for row in json.loads(ran.out)["summary"] if row["metric"] == "step"]
+    assert [(r["axis.context"], r["arm"], r["speedup"], r["verdict"]) for r in rows[:2]] == [
+        (2048, "a", None, None),
+        (2048, "b", pytest.approx(2), "faster"),
+    ]
+    assert "hello" in ran.err
+
+
+def test_a_workload_is_measured_from_a_reset_state(user):
+    ran = user.run("""
+        @attnbench.suite
+        def plans():
+            cache = set()
+            def generate():
+                builds = len({1, 2, 3} - cache)
+                cache.update({1, 2, 3})
+                return attnbench.Result(metrics={"plan_builds": builds})
+            return {"cold": attnbench.Workload(generate, cache.clear)}
+    """)
+    rows = {row["metric"]: row for row in ran.table("summary.csv")}
+    assert list(rows) == ["time", "plan_builds"]
+    assert rows["plan_builds"]["min"] == "3"
+
+
+def test_wrong_outputs_get_no_verdict_and_a_stale_output_is_wrong(user):
+    ran = user.run("""
+        import numpy as np
+        @attnbench.suite
+        def double():
+            x, last = np.random.rand(1 << 20), []
+            def stale(x):
+                last[:] = last or [x * 2]
+                return last[0]
+            arms = {"a": lambda x: x * 2, "b": lambda x: x + x, "off": lambda x: x * 2.01}
+            calls = {name: attnbench.Call(f, [x]) for name, f in {**arms, "stale": stale}.items()}
+            return attnbench.Comparison(calls, bytes=x.nbytes)
+    """)
+    assert ran.status == 1
+    assert list(ran.column("identity").values())[1:] == ["bitwise", "differs", "wrong"]
+    assert [bool(verdict) for verdict in ran.column("verdict").values()] == [
+        False,
+        True,
+        False,
+        False,
+    ]
+    assert ran.table("runs.csv")[0]["timer"] == "clock/rotated"
+    assert {"bandwidth", "of_read_rate"} <= {row["metric"] for row in ran.table("summary.csv")}
+    assert "above-hardware" in ran.concerns
+
+
+def test_two_arms_on_one_path_are_a_warning(user):
+    ran = user.run("""
+        counts = {"slow": 0}
+        def call():
+            counts["slow"] += 1
+        @attnbench.suite
+        def switch():
+            return attnbench.Comparison({"off": call, "on": call}, paths=lambda: counts)
+    """)
+    assert ran.column("path") == {"off": "slow", "on": "slow"}
+    assert "off and on both ran slow" in ran.out
+    assert "same-path" in ran.concerns
+
+
+def test_a_broken_arm_costs_its_own_cell_and_not_the_sweep(user):
+    ran = user.run(
+        """
+        import os, time
+        def unsupported():
+            raise attnbench.Unsupported("needs a GPU")
+        FAULTS = {
+            "raises": lambda: 1 / 0,
+            "crashes": os.abort,
+            "exits": lambda: os._exit(0),
+            "hangs": lambda: time.sleep(600),
+            "too big": lambda: attnbench.require_memory(2**60, "cpu"),
+            "unsupported": unsupported,
+            "fine": lambda: None,
+        }
+        @attnbench.suite(fault=[*FAULTS, "suite"])
+        def faults(fault):
+            return {"a": taking(1.0), "b": attnbench.Workload(FAULTS[fault])}
+        """,
+        *("--timeout", "4s"),
+    )
+    statuses = ran.column("status")
+    assert ran.status == 4
+    assert [s for (_, arm), s in statuses.items() if arm != "a"] == [
+        *("failed", "failed", "failed", "failed", "oom", "unsupported", "ok", "failed")
+    ]
+    assert {runs for (_, arm), runs in ran.column("runs").items() if arm == "a"} == {"3"}
+    assert "ZeroDivisionError: division by zero (suite.py, line" in ran.out
+
+
+def test_a_users_kernel_joins_as_an_arm(user):
+    user.write("mine.py", "def kernel():\n    return 0.5", prelude="")
+    ran = user.run(
+        """
+        @attnbench.suite
+        def open_to_all():
+            return attnbench.Comparison({"a": taking(1.0)}, adapt=lambda f: taking(f()))
+        """,
+        *("--kernel", "mine=mine.py:kernel"),
+    )
+    assert ran.column("speedup")["mine"] == "2"
+
+
+@pytest.mark.parametrize(
+    ("suite", "words", "message"),
+    [
+        (TWO_ARMS, ["--runs", "2"], "Fewer than 3 runs"),
+        (TWO_ARMS, ["--arms", "c"], "unknown arm 'c'"),
+        (TWO_ARMS, ["--width", "4"], "unknown axis 'width'"),
+        (TWO_ARMS, ["--device", "cuda"], "no NVIDIA GPU"),
+        ("import nothing_like_it", [], "line 7: ModuleNotFoundError"),
+        ("", [], "no function decorated"),
+        ("@attnbench.suite\ndef s():\n    return {'a': 3}", [], "Return something to call"),
+    ],
+)
+def test_a_mistake_gets_a_line_and_leaves_nothing(user, suite, words, message):
+    ran = user.run(suite, *words)
+    assert (ran.status, ran.folder.exists()) == (2, False)
+    assert message in ran.err
+    assert "Traceback" not in ran.err
+
+
+def test_a_record_is_never_overwritten(user):
+    user.write("record/keep.txt", "mine", prelude="")
+    assert user.run(TWO_ARMS).status == 2
+    assert [file.name for file in (user.folder / "record").iterdir()] == ["keep.txt"]
+
+
+def test_dry_run_lists_the_work_and_writes_nothing(user):
+    ran = user.run(TWO_ARMS, "--dry-run")
+    assert (ran.status, ran.folder.exists()) == (0, False)
+    assert "2 cells, 3 runs each" in ran.out
+    assert "context=8k" in ran.out
+
+
+def test_shards_merge_into_the_record_of_the_whole_sweep(user):
+    whole = user.run(TWO_ARMS)
+    for index in "12":
+        user.type("run", "suite.py", "--runs", "3", "--shard", f"{index}/2", "--out", index)
+    assert "shards are missing: 2/2" in user.type("merge", "1", "--out", "merged").err
+    merged = user.type("merge", "2", "1", "--out", "merged", record="merged")
+    assert merged.status == 0
+    for name in ("speedup_low", "verdict", "identity"):
+        assert merged.column(name) == whole.column(name)
+
+
+def test_doctor_says_which_arms_can_run(user):
+    user.write(
+        "suite.py",
+        """
+        def absent():
+            raise attnbench.Unsupported("install the peer")
+        @attnbench.suite
+        def peers():
+            return {"ours": lambda: 1, "peer": attnbench.Lazy(absent)}
+    """,
+    )
+    found = json.loads(user.type("doctor", "suite.py", "--json").out)
+    assert found["arms"] == {"suite": "ours can run; peer is unsupported: install the peer"}
+    assert "torch" in found["versions"]
+
+
+def test_the_parent_never_imports_torch(user):
+    user.write("suite.py", TWO_ARMS)
+    for words in (["--help"], ["run", "suite.py", "--runs", "3"]):
+        command = [sys.executable, "-X", "importtime", "-m", "attnbench", *words]
+        ran = subprocess.run(command, cwd=user.folder, capture_output=True, text=True, check=True)
+        assert "cannot be loaded" not in ran.stderr
+        assert "torch" not in {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
