@@ -14,9 +14,7 @@ _FIGURE = "NAME=REGEX"
 
 @measuring
 def execute(
-    commands: Annotated[
-        _Texts, typer.Argument(help="Each in quotes.", metavar="COMMAND...", show_default=False)
-    ] = None,
+    commands: Annotated[_Texts, typer.Argument(help="Each in quotes.", show_default=False)] = None,
     env: Annotated[_Texts, _option(value="NAME=A,B", text="An arm for each value.")] = None,
     rate: Annotated[_Texts, _option(value=_FIGURE, text="A metric; higher is better.")] = None,
     time: Annotated[_Texts, _option(value=_FIGURE, text="A metric; lower is better.")] = None,

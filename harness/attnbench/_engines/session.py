@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from attnbench._arms.protocol import ArmFailure, Limits, Offer, Session
@@ -25,6 +26,7 @@ from attnbench._model.plan import Job
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|bad_alloc|\bMemoryError", re.I)
 _SCRIPTS = (".py", ".sh", ".js", ".rb", ".pl", ".jl", ".lua")
+_which = cache(shutil.which)
 
 
 class EngineSession(Session):
@@ -43,7 +45,7 @@ class EngineSession(Session):
     def launch(self, command: Command) -> Launch:
         argv, carried = command.filled(self.values)
         own = {name: fill(value, self.values) for name, value in self.arm.env.items()}
-        env = {**os.environ, **self.site.device.environment, **own, **carried}
+        env = {**self.site.inherited, **self.site.device.environment, **own, **carried}
         return Launch(argv, env, self.arm.cwd and fill(self.arm.cwd, self.values))
 
     def measured(self) -> Launch:
@@ -51,7 +53,7 @@ class EngineSession(Session):
         assert self.arm.command
         launch = self.launch(self.arm.command)
         folder, (program, *arguments) = Path(launch.cwd or ".").absolute(), launch.argv
-        found = program if "/" in program else shutil.which(program, path=launch.env.get("PATH"))
+        found = program if "/" in program else _which(program, path=launch.env.get("PATH"))
         scripts = [word for word in arguments[:2] if word.endswith(_SCRIPTS)]
         for file in filter(None, (found, *scripts)):
             if os.path.isfile(folder / file):

@@ -1,5 +1,6 @@
 """What the arms on one device share during a sweep."""
 
+import os
 import threading
 import time
 from contextlib import suppress
@@ -21,6 +22,7 @@ class Site:
     device: Device
     limits: Limits
     salt: str  # goes into the seed of every prompt
+    inherited: dict[str, str] = field(default_factory=os.environ.copy)
     children: Children = field(default_factory=Children)
     closed: threading.Event = field(default_factory=threading.Event)
     sessions: set[Session] = field(default_factory=set)  # those that are open

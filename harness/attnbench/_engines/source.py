@@ -1,6 +1,5 @@
 """A suite of commands or of servers, as the loop sees it."""
 
-import os
 import secrets
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -62,7 +61,7 @@ class EngineStage:
 
     def provenance(self) -> Provenance:
         arms = self._suite.arms
-        switches = {n: v for n, v in sorted(os.environ.items()) if n.startswith("ATTNBENCH_")}
+        switches = {n: v for n, v in self._site.inherited.items() if n.startswith("ATTNBENCH_")}
         for name in dict.fromkeys(name for arm in arms for name in arm.env):
             switches[name] = _by_arm({arm.name: arm.env.get(name) for arm in arms})
         versions = {"engine": _by_arm(self._site.versions)} if self._site.versions else {}
@@ -84,4 +83,6 @@ def _by_arm(values: Mapping[str, str | None]) -> str:
     """One value where the arms share it; otherwise each arm's that has one."""
     if len(set(values.values())) == 1:
         return next(iter(values.values())) or ""
-    return " | ".join(f"{value} in {arm}" for arm, value in values.items() if value is not None)
+    own = ((arm, value) for arm, value in values.items() if value is not None)
+    told = (value if f"={value}" in arm else f"{value} in {arm}" for arm, value in own)
+    return " | ".join(dict.fromkeys(told))
