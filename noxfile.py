@@ -1,0 +1,70 @@
+"""The project's tasks. `nox` runs the checks; `nox -s bench` and `nox -s gate` measure."""
+
+import tempfile
+import tomllib
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["lint", "types", "tests", "records"]
+nox.options.reuse_venv = "yes"
+
+
+def _install(session: nox.Session) -> None:
+    if session.venv_backend != "none":
+        session.install("--editable", ".[dev]")
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Style, formatting, and which package may import which."""
+    _install(session)
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("lint-imports", "--no-cache")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """mypy on the source."""
+    _install(session)
+    session.run("mypy")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """The tests. Arguments go to pytest."""
+    _install(session)
+    session.run("pytest", *session.posargs)
+
+
+@nox.session
+def records(session: nox.Session) -> None:
+    """Hold today's ids, counters, criteria and reports to the committed records. No clock counts."""
+    _install(session)
+    with tempfile.TemporaryDirectory() as scratch:
+        for suite in ("paged", "plan-cache"):
+            fresh, committed = f"{scratch}/{suite}", f"results/{suite}-cpu"
+            session.run("attnbench", "run", suite, "--device=cpu", "--runs=3", f"--out={fresh}")
+            session.run("attnbench", "gate", fresh, f"--previous={committed}", "--untimed")
+    for criteria in sorted(Path("criteria").glob("*.toml")):
+        lines = tomllib.loads(criteria.read_text(encoding="utf-8"))["criterion"]
+        suites = dict.fromkeys(line["suite"] for line in lines if "suite" in line)
+        folders = [f"results/{suite}-h100" for suite in suites]
+        session.run("attnbench", "gate", *folders, f"--criteria={criteria}")
+    session.run("attnbench", "report", "results", "--out=reports", "--check")
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Measure a suite, `paged` by default. Arguments go to `attnbench run`."""
+    _install(session)
+    session.run("attnbench", "run", *(session.posargs or ["paged"]))
+
+
+@nox.session
+def gate(session: nox.Session) -> None:
+    """The pull request's timed gate, against main. Arguments go to `attnbench compare`."""
+    _install(session)
+    default = ["paged", "--rev=main", "--arms=native", "--context=2k", "--width=1,4", "--margin=5%"]
+    session.run("attnbench", "compare", *(session.posargs or default), "--gate")
