@@ -233,7 +233,7 @@ def _huge(base: Case, scope: Scope) -> Iterator[Changes]:
     yield {"lengths": (2**20 + 1,), "q_heads": base.q_heads // base.kv_heads, "kv_heads": 1}
     yield {"lengths": (1024, 300), "width": 256}
     # Past what a grid's second and third dimensions hold. Only the tail needs keys to show it.
-    yield {"lengths": (0,) * 65533 + (3, 4, 5, 6), "spare_columns": 0}
+    yield {"lengths": (0,) * 65533 + (3, 4, 5, 6), "q_heads": 1, "kv_heads": 1}
     # Offsets past 2^31 elements, in a pool of K and V together, and so of half the memory.
     page_values = base.page * base.kv_heads * sum(base.row_dims)
     yield {"first_page": 2**31 // page_values, "view": "fused"}

@@ -17,7 +17,7 @@ from attnbench_suites.checks import Case
 
 # Seconds for one call. On a GPU the first call may have to compile CUDA, which takes minutes.
 _TIMEOUT_CPU, _TIMEOUT_GPU = 60.0, 300.0
-_TIMEOUT_IMPORT = 600.0
+_TIMEOUT_OTHERWISE = 600.0  # for the import, and for the checks between calls
 _LOG_TAIL = 8192  # bytes
 
 
@@ -87,12 +87,14 @@ class Sandbox:
         far_end.close()
         self._process, self.history = process, []
         try:
-            return self._receive(_TIMEOUT_IMPORT)
+            return self._receive(_TIMEOUT_OTHERWISE)
         except _Lost as lost:
             raise InputError(f"{self._target}: on import, {lost.outcome.detail}") from None
 
-    def _receive(self, seconds: float) -> Any:
-        while True:
+    def _receive(self, per_call: float) -> Any:
+        message = False
+        while isinstance(message, bool):  # True as a call begins, False as it ends
+            seconds = per_call if message else max(per_call, _TIMEOUT_OTHERWISE)
             if not wait([self._pipe, self._process.sentinel], seconds):
                 raise _Lost(Status.HUNG, f"it did not return within {seconds:g} s (--timeout)")
             try:
@@ -101,10 +103,9 @@ class Sandbox:
                 message = self._pipe.recv()
             except (EOFError, ConnectionError):
                 raise _Lost(Status.CRASHED, self._cause_of_death()) from None
-            if isinstance(message, Exception):
-                raise message
-            if message is not None:
-                return message
+        if isinstance(message, Exception):
+            raise message
+        return message
 
     def _cause_of_death(self) -> str:
         self._process.join(5)

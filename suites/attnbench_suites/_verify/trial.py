@@ -14,7 +14,6 @@ from attnbench_suites import checks
 from attnbench_suites._verify.outcome import Outcome, Status, Trial
 from attnbench_suites.checks._inputs import Kernel
 
-_OUT_OF_MEMORY = (MemoryError, torch.OutOfMemoryError)
 _POSITIONAL = ("q", "k", "v", "page_table", "lengths")
 
 
@@ -36,7 +35,9 @@ def attempt(kernel: Kernel, trial: Trial, device: str) -> Outcome:
                 raise _Fault(Status.WRONG, f"in the chase, {lost}")
     except _Fault as fault:
         return fault.outcome
-    except _OUT_OF_MEMORY as error:
+    except (MemoryError, RuntimeError) as error:
+        if not _out_of_memory(error):
+            raise
         return Outcome(Status.SKIPPED, _first_line(error))
     return Outcome(Status.PASSED)
 
@@ -104,9 +105,9 @@ def _blaming(kernel: Kernel, device: str) -> Iterator[None]:
         yield
     except NotImplementedError as error:
         raise _Fault(Status.UNSUPPORTED, _first_line(error) or "NotImplementedError") from None
-    except _OUT_OF_MEMORY as error:
-        raise _Fault(Status.CRASHED, f"it ran out of memory: {_first_line(error)}") from None
     except (Exception, SystemExit) as error:
+        if _out_of_memory(error):
+            raise _Fault(Status.CRASHED, f"it ran out of memory: {_first_line(error)}") from None
         traceback.print_exc()
         detail = f"{type(error).__name__}{_place(error, kernel)}: {_first_line(error)}"
         raise _Fault(Status.RAISED, detail.removesuffix(": ")) from None
@@ -117,6 +118,11 @@ def _blaming(kernel: Kernel, device: str) -> Iterator[None]:
             except RuntimeError as error:
                 detail = f"it broke the CUDA context: {_first_line(error)}"
                 raise _Fault(Status.CRASHED, detail) from None
+
+
+def _out_of_memory(error: BaseException) -> bool:
+    on_host = "DefaultCPUAllocator" in str(error)  # a plain RuntimeError
+    return on_host or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def _place(error: BaseException, kernel: Kernel) -> str:

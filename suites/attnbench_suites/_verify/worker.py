@@ -1,5 +1,6 @@
 """The process that a user's kernel runs in."""
 
+import contextlib
 import faulthandler
 import functools
 import inspect
@@ -21,7 +22,7 @@ from attnbench_suites.checks._inputs import Kernel
 
 @dataclass(frozen=True)
 class Ready:
-    """Sent once the kernel is imported. After it come Outcomes, and None before each call."""
+    """Sent once the kernel is imported. After it come Outcomes, and a bool around each call."""
 
     device: str
     conditions: str  # the device's name and the library versions
@@ -34,11 +35,15 @@ def serve(pipe: Connection, target: str, device: str | None, log: str | None) ->
         os.dup2(sink, 1)
         os.dup2(sink, 2)
     faulthandler.enable(2)
+    with contextlib.suppress(ImportError):  # shrinking a crash would leave dozens of core files
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         device = _choose(device)
         interpreter = Interpreter() if device == "cpu" else None
-        kernel = _announcing(_load(target), pipe)
+        kernel = _announcing(_load(target), pipe, device)
         name = "cpu" if device == "cpu" else torch.cuda.get_device_name(device)
         pipe.send(Ready(device, f"{name}, torch {torch.__version__}"))
         while True:
@@ -90,12 +95,18 @@ def _load(target: str) -> Kernel:
     return kernel
 
 
-def _announcing(kernel: Kernel, pipe: Connection) -> Kernel:
-    """Restarts the parent's clock at each call, so that the timeout is for one call."""
+def _announcing(kernel: Kernel, pipe: Connection, device: str) -> Kernel:
+    """Starts and stops the parent's clock, so that the timeout is for one call and nothing else."""
 
     @functools.wraps(kernel)
     def announced(*args: Any, **kwargs: Any) -> Any:
-        pipe.send(None)
-        return kernel(*args, **kwargs)
+        pipe.send(True)
+        try:
+            output = kernel(*args, **kwargs)
+            if device != "cpu":
+                torch.cuda.synchronize(device)
+            return output
+        finally:
+            pipe.send(False)
 
     return announced

@@ -1,0 +1,47 @@
+"""The suites `head-dim` and `layout`, and `--kernel` in them."""
+
+import csv
+import subprocess
+import sys
+from pathlib import Path
+
+from attnbench_suites._suites.head_dim import head_dim
+from attnbench_suites._suites.layout import layout
+
+FAULTY = Path(__file__).parents[1] / "verify" / "kernels" / "faulty.py"
+
+
+def test_a_model_gives_a_cell_per_layer_shape():
+    for suite in (head_dim, layout):
+        cells = suite.cells("cpu", {"model": ["deepseek-v2-lite"]})
+        assert {cell.values["layer"].partition("+")[0] for cell in cells} == {
+            "16/1x576/512",
+            "16/16x192/128",
+        }
+
+
+def test_head_dim_arms_meet_the_reference_and_the_chase():
+    cell = head_dim("4/2x288+window40+sinks", 2, 100, 2, "f32", "cpu")
+    assert list(cell.arms) == ["materialized", "fused"]
+    for arm in cell.arms.values():
+        call = arm.build()
+        assert call.reference(*call.inputs).mismatch(call.function(*call.inputs)) is None
+        assert call.ids() == call.expected_ids
+
+
+def test_layouts_give_the_same_bits_and_users_kernels_are_checked(tmp_path):
+    command = [sys.executable, "-m", "attnbench", "run", "layout", "--out", tmp_path / "record"]
+    command += ["--model", "4/2x32", "--context", "200", "--set", "storage=bf16", "--runs", "3"]
+    command += ["--device", "cpu", "--kernel", f"good={FAULTY}:attend"]
+    command += ["--kernel", f"bad={FAULTY}:last_key_dropped"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1, done.stderr
+    rows = list(csv.DictReader((tmp_path / "record" / "summary.csv").read_text().splitlines()))
+    identity = {row["arm"]: row["identity"] for row in rows if row["metric"] == "time"}
+    assert (identity["nhd"], identity["control"], identity["bad"]) == (
+        "bitwise",
+        "bitwise",
+        "wrong",
+    )
+    assert identity["good"] in ("ids", "bitwise")
+    assert [float(row["max"]) for row in rows if row["metric"] == "copies"] == [0, 0, 0]

@@ -1,0 +1,170 @@
+import json
+import subprocess
+import sys
+
+import huggingface_hub
+import pytest
+
+from attnbench import InputError
+from attnbench_suites._models import PRESETS, load, parse_shape, shapes
+
+LLAMA = {
+    "model_type": "llama",
+    "num_hidden_layers": 6,
+    "hidden_size": 1024,
+    "intermediate_size": 2816,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "vocab_size": 1000,
+}
+MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+YARN = {"rope_scaling": {"type": "yarn", "factor": 40, "mscale_all_dim": 1.0}}
+GEMMA_4 = {"model_type": "gemma4_text", "attention_k_eq_v": True, "sliding_window": 64}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def saved(config):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return load(tmp_path)
+
+    return saved
+
+
+@pytest.mark.parametrize(
+    ("changes", "labels"),
+    [
+        ({}, "16/4x64"),
+        ({"head_dim": 128, "num_key_value_heads": None}, "16/16x128"),
+        (
+            {"model_type": None, "architectures": ["GptOssForCausalLM"]},
+            "16/4x64+window128+sinks 16/4x64+sinks",
+        ),
+        ({"model_type": "qwen2", "sliding_window": 99, "use_sliding_window": False}, "16/4x64"),
+        (
+            {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 2},
+            "16/4x64 16/4x64+window4096",
+        ),
+        ({"model_type": "mistral"}, "16/4x64+window4096"),
+        ({"model_type": "mistral", "sliding_window": None}, "16/4x64"),
+        (
+            {"model_type": "gemma2", "head_dim": 128, "query_pre_attn_scalar": 100},
+            "16/4x128+window4096+softcap50+scale0.1 16/4x128+softcap50+scale0.1",
+        ),
+        (GEMMA_4 | {"num_global_key_value_heads": 2}, "16/4x256+window64+scale1 16/2x512+scale1"),
+        (
+            GEMMA_4 | {"per_layer_config": {"5": {"head_dim": 512, "num_key_value_heads": 1}}},
+            "16/4x256+window64+scale1 16/1x512+scale1",
+        ),
+        (
+            {
+                "model_type": "laguna",
+                "layer_types": ["full_attention", "sliding_attention"] * 3,
+                "num_attention_heads_per_layer": [12, 16] * 3,
+                "swa_attention_sink_enabled": True,
+            },
+            "12/4x128 16/4x128+window512+sinks",
+        ),
+        (
+            {"model_type": "deepseek_v3"} | MLA | YARN,
+            "16/1x576/512+shared+scale0.135234 16/16x192/128+scale0.135234",
+        ),
+    ],
+)
+def test_layer_shapes(read, changes, labels):
+    assert [shape.label for shape in read(LLAMA | changes).shapes] == labels.split()
+
+
+def test_linear_and_sharing_layers_own_no_cache(read):
+    hybrid = read({"model_type": "qwen3_5", "text_config": LLAMA | {"model_type": "qwen3_5_text"}})
+    assert [bool(layer.shape) for layer in hybrid.layers] == [0, 0, 0, 1, 0, 0]
+    sharing = read(LLAMA | GEMMA_4 | {"num_kv_shared_layers": 2})
+    assert [layer.owns_cache for layer in sharing.layers] == [1, 1, 1, 1, 0, 0]
+
+
+def test_gpt2s_names(read):
+    model = read({"model_type": "gpt2", "n_layer": 2, "n_embd": 768, "n_head": 12, "vocab_size": 9})
+    assert (model.mlp, model.shapes[0].label) == (3072, "12/12x64")
+
+
+def test_a_nested_config_leaves_out_its_defaults(read):
+    text = {"model_type": "gemma3_text", "hidden_size": 2560, "sliding_window": 1024}
+    model = read({"model_type": "gemma3", "torch_dtype": "float16", "text_config": text})
+    assert [shape.label for shape in model.shapes] == ["8/4x256+window1024", "8/4x256"]
+    assert model.dtype == "f16"
+
+
+def test_deepseek_v4_reads_as_the_preset(read):
+    config = LLAMA | {"model_type": "deepseek_v4", "num_hidden_layers": 43, "head_dim": 512}
+    config |= {"num_attention_heads": 64, "num_key_value_heads": 1, "num_nextn_predict_layers": 1}
+    config |= {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 512}
+    config["compress_ratios"] = [0, 0, *[4, 128] * 20, 4, 0]
+    assert read(config).layers == PRESETS["ds4"].layers
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"model_type": "mamba"}, "model_type 'mamba' is unknown"),
+        ({"model_type": None}, "no model_type"),
+        ({"num_attention_heads": None}, "num_attention_heads is missing"),
+        ({"num_attention_heads": "16"}, "must be a whole number"),
+        ({"num_attention_heads": True}, "must be a whole number"),
+        ({"num_key_value_heads": 5}, "cannot share"),
+        ({"hidden_size": 1000}, "head_dim is missing"),
+        ({"num_hidden_layers": 10**9}, "past the limit"),
+        ({"sliding_window": 512}, "which layers use it"),
+        ({"layer_types": ["full_attention"]}, "each of the 6 layers"),
+        ({"layer_types": ["chunked_attention"] * 6}, "layer 0 is 'chunked_attention'"),
+        ({"layer_types": ["sliding_attention"] * 6}, "sliding_window is unset"),
+        ({"layer_types": ["linear_attention"] * 6}, "none of its layers"),
+        (MLA, "kv_lora_rank"),
+    ],
+)
+def test_what_is_not_certain_is_refused(read, changes, words):
+    with pytest.raises(InputError, match=words):
+        read(LLAMA | changes)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
+    text = json.dumps(LLAMA | {"note": "café"}, indent=1, ensure_ascii=False)
+    (tmp_path / "mine.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    model = load(tmp_path / "mine.json")
+    assert (model.name, model.shapes[0].label) == ("mine", "16/4x64")
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [('{"a": 1,\n}', "line [12]"), ("[]", "no JSON object"), ("[" * 10**6, "nests too deeply")],
+    ids=["comma", "list", "deep"],
+)
+def test_a_file_that_is_no_config(tmp_path, content, words):
+    (tmp_path / "config.json").write_text(content)
+    with pytest.raises(InputError, match=words):
+        load(tmp_path)
+
+
+def test_a_hub_id_fetches_only_the_config(tmp_path, monkeypatch):
+    def download(repository, name):
+        if (repository, name) != ("some/model", "config.json"):
+            raise ConnectionError
+        (tmp_path / name).write_text(json.dumps(LLAMA))
+        return tmp_path / name
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert load("some/model").name == "some/model"
+    with pytest.raises(InputError, match="no such file or folder, and the Hub gave no config"):
+        load("some/other")
+
+
+def test_labels_read_back():
+    for shape in (shape for model in PRESETS.values() for shape in model.shapes):
+        assert shapes(shape.label)[0].label == shape.label
+    with pytest.raises(InputError, match="is no shape"):
+        parse_shape("8/2x64+windows4")
+
+
+def test_reading_a_model_imports_no_torch():
+    code = "import sys, attnbench_suites._models; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

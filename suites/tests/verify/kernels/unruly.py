@@ -1,0 +1,47 @@
+"""Kernels that do worse than give a wrong answer."""
+
+import ctypes
+import os
+import time
+
+import torch
+
+from attnbench_suites.checks import reference
+
+_strides = {}
+
+
+def segfaults(q, k, v, page_table, lengths):
+    if lengths.max() > 2:
+        ctypes.string_at(0)
+    return reference(q, k, v, page_table, lengths)
+
+
+def exits(q, k, v, page_table, lengths):
+    os._exit(0)
+
+
+def hangs(q, k, v, page_table, lengths):
+    while lengths.max() > 40:
+        time.sleep(1)
+    return reference(q, k, v, page_table, lengths)
+
+
+def reads_out_of_bounds(q, k, v, page_table, lengths):
+    """On a GPU this trips a device-side assertion, which breaks the context."""
+    k[page_table.long()]
+    return reference(q, k, v, page_table, lengths)
+
+
+def keeps_a_stale_plan(q, k, v, page_table, lengths):
+    """Reuses the strides of the first K that had this shape."""
+    k = k.as_strided(k.shape, _strides.setdefault(k.shape, k.stride()))
+    return reference(q, k, v, page_table, lengths)
+
+
+def supports_nothing(q, k, v, page_table, lengths):
+    raise NotImplementedError("=not today")
+
+
+def takes_too_little(q, k, v):
+    return torch.zeros_like(q)
