@@ -29,32 +29,19 @@ def _to_e4m3(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _columns(BLOCKS: tl.constexpr) -> tl.tensor:
-    return tl.arange(0, BLOCKS)[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :]
-
-
-@triton.jit
-def _load_row(
+def _store_row(
     operands: tl.tuple,
     source: tl.tuple,  # sequence, row, head
-    DIM: tl.constexpr,
-    BLOCKS: tl.constexpr,
-) -> tl.tensor:
-    new, strides, column = operands[0], operands[1], _columns(BLOCKS)
-    new += source[0] * strides[0] + source[1] * strides[1] + source[2] * strides[2]
-    return tl.load(new + column * strides[3], column < DIM, other=0.0).to(tl.float32)
-
-
-@triton.jit
-def _store_row(
-    x: tl.tensor,
-    operands: tl.tuple,
     slot: tl.tuple,  # page, head, offset
     DIM: tl.constexpr,
+    BLOCKS: tl.constexpr,
     STORAGE: tl.constexpr,
 ) -> None:
-    _, _, values, strides, scales, scale_strides = operands
-    block, column = tl.arange(0, x.shape[0]), _columns(x.shape[0])
+    new, new_strides, values, strides, scales, scale_strides = operands
+    block = tl.arange(0, BLOCKS)
+    column = block[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :]
+    new += source[0] * new_strides[0] + source[1] * new_strides[1] + source[2] * new_strides[2]
+    x = tl.load(new + column * new_strides[3], column < DIM, other=0.0).to(tl.float32)
     if STORAGE == "fp8":
         x = _to_e4m3(tl.div_rn(x, tl.load(scales)))
     elif STORAGE == "fp8-b64":
@@ -89,19 +76,16 @@ def _append(
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1).to(tl.int64)
     sequence, row = token // width, token % width
-    # Loaded first, so that these reads overlap the two that find the page.
-    new_k = _load_row(k, (sequence, row, head), K_DIM, BLOCKS)
-    new_v = _load_row(v, (sequence, row, head), V_DIM, BLOCKS)
     used = width if query_lengths is None else tl.load(query_lengths + sequence)
     position = tl.load(lengths + sequence) - used + row
     entry = position // page_size
     listed = (row < used) & (position >= 0) & (entry < max_pages)
     page = tl.load(table + sequence * table_stride + entry, listed, other=-1).to(tl.int64)
     if (page >= 0) & (page < pages):
-        slot = (page, head, position % page_size)
-        _store_row(new_k, k, slot, K_DIM, STORAGE)
+        source, slot = (sequence, row, head), (page, head, position % page_size)
+        _store_row(k, source, slot, K_DIM, BLOCKS, STORAGE)
         if V_DIM > 0:
-            _store_row(new_v, v, slot, V_DIM, STORAGE)
+            _store_row(v, source, slot, V_DIM, BLOCKS, STORAGE)
 
 
 def launch(
