@@ -135,12 +135,16 @@ class Rows:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values that these rows stand for."""
+        out, dim = self.values.to(dtype), self.values.shape[-1]
         if self.scales is None:
-            return self.values.to(dtype)
-        scales = self.scales.float()
-        if self.storage is Storage.FP8_B64:
-            scales = _per_value(scales, self.values.shape[-1])
-        return (self.values.to(torch.promote_types(dtype, torch.float32)) * scales).to(dtype)
+            return out
+        # In place: every float type holds e4m3 exactly, so only the product is rounded.
+        if self.storage is Storage.FP8:
+            return out.mul_(self.scales)
+        if dim % BLOCK:
+            return out.mul_(_per_value(self.scales, dim))
+        out.unflatten(-1, (dim // BLOCK, BLOCK)).mul_(self.scales[..., None])
+        return out
 
     def _encode(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """The stored values of `x`, and its block scales if this type has any."""

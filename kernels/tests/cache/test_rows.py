@@ -49,6 +49,15 @@ def test_an_outlier_costs_fp8_b64_only_its_own_block():
     assert blocked < 0.04 * x[1:].norm() < whole
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize(("storage", "dim"), [("fp8", 64), ("fp8-b64", 72), ("fp8-b64", 128)])
+def test_dequantize_rounds_once(storage, dim, dtype):
+    x = torch.randn(5, dim, generator=torch.Generator().manual_seed(0)) * torch.logspace(-5, 2, dim)
+    rows = Storage(storage).quantize(x)
+    exact = rows.values.double() * rows.scales.double().repeat_interleave(64, -1)[..., :dim]
+    assert torch.equal(rows.dequantize(dtype), exact.to(dtype))
+
+
 def test_the_argument_wins_over_the_switch_and_that_over_its_alias(monkeypatch):
     assert Storage.choose(None, torch.float16) is Storage.F16
     monkeypatch.setenv("ATTNBENCH_KV_CACHE", "fp8")
