@@ -1,11 +1,39 @@
-"""Joins softmaxes taken over parts of a row's keys, for the sparse and mixed GPU kernels."""
+"""Softmaxes over parts of a row's keys, and their merge, for the sparse and mixed GPU kernels."""
+
+import math
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-LOG2_E = 1.4426950408889634
+LOG2_E = tl.constexpr(math.log2(math.e))
 TILE_VALUES = 16384  # partial values per program, 128 a thread
+
+
+@triton.jit
+def begin(ROWS: tl.constexpr, DIM: tl.constexpr) -> tl.tuple:
+    """An online softmax over no keys: each row's peak score, total weight and weighted values."""
+    peak = tl.full([ROWS], -1e38, tl.float32)  # finite, since it is subtracted from itself
+    return peak, tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, DIM], tl.float32)
+
+
+@triton.jit
+def absorb(state: tl.tuple, scores: tl.tensor, values: tl.tensor) -> tl.tuple:
+    """Adds a tile of keys, whose scores are in base 2."""
+    peak, total, sums = state
+    higher = tl.maximum(peak, tl.max(scores, 1))
+    weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+    sums = tl.dot(weights.to(values.dtype), values, sums * fade[:, None], input_precision="ieee")
+    return higher, total * fade + tl.sum(weights, 1), sums
+
+
+@triton.jit
+def conclude(state: tl.tuple, gain: tl.tensor) -> tl.tuple:
+    """The part's mean value times `gain`, and its log-sum-exp: 0 and -inf where it saw no key."""
+    peak, total, sums = state
+    divisor = tl.where(total == 0, 1.0, total)
+    lse = tl.where(total == 0, float("-inf"), peak + tl.log2(divisor))
+    return sums * (gain / divisor)[:, None], lse
 
 
 @triton.jit
@@ -27,7 +55,7 @@ def _merge(
     total = tl.sum(weight, 1, keep_dims=True)
     if sinks is not None:
         sink = tl.load(sinks + head, head < HEADS).to(tl.float32)
-        total += tl.exp2(sink * 1.4426950408889634 - peak)
+        total += tl.exp2(sink * LOG2_E - peak)
     weight /= tl.where(total == 0, 1.0, total)
     merged = tl.sum(values.to(tl.float32) * weight, 1, keep_dims=True)
     tl.store(out + (item * HEADS + head) * DIM + dim, merged, (head < HEADS) & (dim < DIM))

@@ -7,8 +7,6 @@ as int32, padded with -1.
 import torch
 from torch import Tensor
 
-_SORT_LIMIT = 2**30  # up to here a GPU sorts a row sooner than it runs torch.topk
-
 
 def products(q: Tensor, k: Tensor) -> Tensor:
     """[n, queries, dim] × [n, keys, dim], never rounded to 16 bits, which would invent ties."""
@@ -21,7 +19,7 @@ def top_k(scores: Tensor, k: int) -> Tensor:
     """[..., candidates] -> [..., k], in plain torch."""
     candidates = scores.shape[-1]
     scores = scores.nan_to_num(-torch.inf, torch.inf, -torch.inf)
-    if scores.dtype != torch.float32 or (scores.is_cuda and candidates <= _SORT_LIMIT):
+    if scores.dtype != torch.float32 or not scores.is_cpu:  # a GPU sorts no slower than it selects
         best = scores.sort(dim=-1, descending=True, stable=True).indices[..., :k]
     else:
         best = _untied(scores).topk(min(k, candidates), sorted=False).indices

@@ -5,8 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-SPAN = 8192  # scores that one program holds in registers
-MAX_K = SPAN // 4  # every pass must shrink the row
+SPAN = 4096  # scores that one program holds in registers; at least 2k, so that a pass shrinks a row
 
 
 @triton.jit(do_not_specialize=["count", "spans"])
@@ -65,7 +64,7 @@ def top_k(scores: Tensor, k: int) -> Tensor:
         _thin[(kept_ids.numel() // k,)](
             scores, ids, kept, kept_ids, count, spans,
             K=k, K_TILE=triton.next_power_of_2(k), TILE=tile,
-            num_warps=min(16, max(1, tile // 512)),
+            num_warps=max(1, tile // 512),
         )  # fmt: skip
         if kept is None:
             return kept_ids

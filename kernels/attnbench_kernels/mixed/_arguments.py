@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from attnbench_kernels._paged.call import SCALE_BLOCK
 from attnbench_kernels._paged.validate import _FLOATS, _expect
 from attnbench_kernels.cache import Rows, Storage
 
@@ -30,7 +31,7 @@ def check_rows(name: str, rows: Rows, q: Tensor) -> None:
     if rows.values.stride(2) != 1:
         raise ValueError(f"{name} has a last stride of {rows.values.stride(2)}; rows must be dense")
     if rows.storage is Storage.FP8_B64:
-        blocks = (*rows.values.shape[:2], -(-q.shape[3] // 64))
+        blocks = (*rows.values.shape[:2], -(-q.shape[3] // SCALE_BLOCK))
         _expect(f"{name}.scales", rows.scales, q, "batch, rows, blocks", blocks, (torch.float16,))
 
 

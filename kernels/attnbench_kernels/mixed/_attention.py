@@ -47,6 +47,7 @@ def mixed_attention(
     if not q.numel():
         return torch.empty_like(q)
 
+    window = min(window, raw.values.shape[1])
     rows = 0 if compressed is None else compressed.values.shape[1]
     if not rows or (chosen is not None and not chosen.numel()):
         compressed = chosen = None

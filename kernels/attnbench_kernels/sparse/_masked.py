@@ -44,7 +44,9 @@ def fused(call: Call, blocks: Tensor) -> Tensor:
     q = call.q.unflatten(2, (heads, -1)).permute(0, 2, 3, 1, 4)  # [batch, heads, group, width, dim]
     k, v = (x.flatten(0, 1)[:, None].expand(-1, q.shape[2], -1, -1) for x in (k, v))
     out = call.q.new_empty((batch, width, heads, q.shape[2], v.shape[3]))
-    for rows in row_blocks(call, batch * heads * sight.span):
+    # At least eight chunks, so that most of the causally hidden half is never computed.
+    step = min(row_blocks(call, batch * heads * sight.span)[0].stop, max(128, -(-width // 8)))
+    for rows in (slice(start, start + step) for start in range(0, width, step)):
         later = max(0, width - rows.stop) if call.query_lengths is None else 0
         reach = min(sight.span, -(-max(1, sight.span - later) // 128) * 128)
         hidden = _hidden(call, sight, blocks, rows, sight.keys(0, reach))

@@ -10,7 +10,7 @@ from attnbench_kernels._routes import route
 from attnbench_kernels._top_k import products, top_k
 from attnbench_kernels.sparse._arguments import check_top, paged_call
 
-MAX_NATIVE_PAGE = 128  # the GPU kernel takes a page in one tile
+_NATIVE_TILE = 128  # the GPU kernel takes a page in one tile, of at most this many keys and dims
 
 
 @torch.no_grad()
@@ -32,11 +32,11 @@ def select_blocks(
     """
     call = paged_call(q, k, k, page_table, lengths, query_lengths, kv_layout)
     check_top(top, "top")
-    if q.is_cuda and call.k.shape[2] > MAX_NATIVE_PAGE and backend in (None, "native"):
+    if q.is_cuda and max(call.k.shape[2:]) > _NATIVE_TILE and backend in (None, "native"):
         if backend:
             raise NotImplementedError(
-                f"pages hold {call.k.shape[2]} keys and the native selector takes up to "
-                f"{MAX_NATIVE_PAGE}; use backend='fallback'"
+                f"pages hold {call.k.shape[2]} keys of {q.shape[3]} dims, and the native selector "
+                f"takes up to {_NATIVE_TILE} of each; use backend='fallback'"
             )
         backend = "fallback"
     path = route("sparse.select", backend, q)

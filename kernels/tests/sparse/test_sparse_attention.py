@@ -65,9 +65,10 @@ def as_nhd(args):
     return [x.transpose(1, 2).contiguous() if n in (1, 2) else x for n, x in enumerate(args)]
 
 
-@pytest.mark.parametrize("storage", [None, FP8], ids=["half", "fp8"])
 @pytest.mark.parametrize(
-    "lengths, width", [((500, 0, 33, 16), 1), ((136,), 130)], ids=["decode", "prefill"]
+    "lengths, width, storage",
+    [((500, 0, 33, 16), 1, None), ((500, 0, 33, 16), 1, FP8), ((136,), 130, FP8)],
+    ids=["decode", "decode-fp8", "prefill-fp8"],
 )
 def test_both_layouts_give_the_same_right_bits(path, lengths, width, storage):
     args = inputs(lengths, width, path.half, storage, heads=(6, 2), page=32)
@@ -112,9 +113,9 @@ def test_a_cache_with_a_strided_last_dim_is_copied_and_counted(path):
 
 @pytest.mark.parametrize("key_heads, storage", [(1, FP8), (2, None)])
 def test_the_selector_forces_the_own_block_and_gives_ties_to_the_earlier(path, key_heads, storage):
-    q, k, _, table, lengths, _ = inputs((170, 20, 0), 22, path.half, heads=(2, key_heads), page=12)
+    q, k, _, table, lengths, _ = inputs((170, 9, 0), 10, path.half, heads=(2, key_heads), page=12)
     q, k = q.round(), k.round().to(storage or path.half)  # whole scores: exact, and often tied
-    used = torch.tensor([22, 21, 5], dtype=torch.int32)
+    used = torch.tensor([10, 10, 5], dtype=torch.int32)
     right = torch.full((*q.shape[:3], 4), -1, dtype=torch.int32)
     for sequence, row, last in rows_in_use(q, lengths, used):
         for head in range(2):

@@ -3,29 +3,19 @@
 A row is both key and value, so it is loaded once.
 """
 
-from dataclasses import dataclass
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from attnbench_kernels._partials import LOG2_E, merge
+from attnbench_kernels._partials import LOG2_E, absorb, begin, conclude, merge
 from attnbench_kernels.mixed._call import Call
+from attnbench_kernels.mixed._triton.rows import load_rows, operands, tensor_scale
 
-from .rows import load_rows, operands, tensor_scale
-
-
-@dataclass(frozen=True)
-class Tuning:
-    rows: int = 64  # per tile, for 512 values of 16 bits
-    heads: int = 16
-    warps: int = 4
-    stages: int = 2
-    programs: int = 128  # rows are split until there are about this many
-
-
-TUNING = Tuning()  # measured on an H100 with 64 heads of 512
+# Chosen on an H200 with 64 heads of 512.
+TILE_BYTES = 2**16  # of rows
+HEAD_TILE = 16
+PROGRAMS = 128  # rows are split until there are about this many
 
 
 @triton.jit
@@ -39,9 +29,7 @@ def _part(
     """Attends to this part's share of entries first..first + count: row numbers, or in `chosen`."""
     share = tl.cdiv(tl.cdiv(count, ROW_TILE), parts) * ROW_TILE
     unit = tensor_scale(scales, scale_strides)
-    peak = tl.full([query.shape[0]], -1e38, tl.float32)
-    total = tl.zeros([query.shape[0]], tl.float32)
-    acc = tl.zeros(query.shape, tl.float32)
+    state = begin(query.shape[0], query.shape[1])
     for start in range(part * share, tl.minimum((part + 1) * share, count), ROW_TILE):
         entry = start + tl.arange(0, ROW_TILE)
         row = first + entry
@@ -55,15 +43,8 @@ def _part(
             query.dtype, DIM, query.shape[1],
         )  # fmt: skip
         score = tl.dot(query, tile.T, input_precision="ieee") * (scale * unit)
-        score = tl.where(live[None, :], score, float("-inf"))
-        higher = tl.maximum(peak, tl.max(score, 1))
-        weight, fade = tl.exp2(score - higher[:, None]), tl.exp2(peak - higher)
-        total = total * fade + tl.sum(weight, 1)
-        acc = tl.dot(weight.to(query.dtype), tile, acc * fade[:, None], input_precision="ieee")
-        peak = higher
-    divisor = tl.where(total == 0, 1.0, total)
-    lse = tl.where(total == 0, float("-inf"), peak + tl.log2(divisor))
-    return acc * (unit / divisor)[:, None], lse
+        state = absorb(state, tl.where(live[None, :], score, float("-inf")), tile)
+    return conclude(state, unit)
 
 
 @triton.jit(do_not_specialize=["width", "ring", "window", "raw_parts", "rows", "ratio", "top"])
@@ -110,12 +91,12 @@ def attend(call: Call) -> Tensor:
     dim_tile = max(16, triton.next_power_of_2(dim))
     stored = [call.raw] if call.compressed is None else [call.raw, call.compressed]
     size = max(2, call.q.element_size(), *(rows.values.element_size() for rows in stored))
-    row_tile = max(16, TUNING.rows * 1024 // max(1024, dim_tile * size))
-    head_tiles = triton.cdiv(heads, TUNING.heads)
+    row_tile = max(16, TILE_BYTES // max(1024, dim_tile * size))
+    head_tiles = triton.cdiv(heads, HEAD_TILE)
     rows = 0 if call.compressed is None else call.compressed.values.shape[1]
     top = rows if call.chosen is None else call.chosen.shape[2]
 
-    wanted = max(1, TUNING.programs // (batch * width * head_tiles))
+    wanted = max(1, PROGRAMS // (batch * width * head_tiles))
     tiles_each = triton.cdiv(
         triton.cdiv(call.window, row_tile) + triton.cdiv(top, row_tile), wanted
     )
@@ -124,12 +105,12 @@ def attend(call: Call) -> Tensor:
     parts = call.q.new_empty((batch * width, count, heads, dim), dtype=torch.float32)
     lse = parts.new_empty(parts.shape[:3])
     _attend[batch * width, count, head_tiles](
-        call.q, call.lengths, parts, lse, call.scale * LOG2_E, width,
+        call.q, call.lengths, parts, lse, call.scale * LOG2_E.value, width,
         *operands(call.raw), call.raw.values.shape[1], call.window, raw_parts,
         *((None,) * 4 if call.compressed is None else operands(call.compressed)),
         rows, call.ratio, call.chosen, top,
-        HEADS=heads, DIM=dim, HEAD_TILE=TUNING.heads, ROW_TILE=row_tile, DIM_TILE=dim_tile,
-        num_warps=TUNING.warps, num_stages=TUNING.stages,
+        HEADS=heads, DIM=dim, HEAD_TILE=HEAD_TILE, ROW_TILE=row_tile, DIM_TILE=dim_tile,
+        num_warps=8, num_stages=2,
     )  # fmt: skip
     out = torch.empty_like(call.q)
     merge(parts, lse, out, call.sinks)

@@ -6,12 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from attnbench_kernels.mixed._call import Search
-
-from .rows import load_rows, operands, tensor_scale
+from attnbench_kernels.mixed._triton.rows import load_rows, operands, tensor_scale
 
 ROW_TILE = 64
 PROGRAMS = 1024  # beyond this many, a program takes several tiles and keeps its query
-STAGES = 3
 
 
 @triton.jit(do_not_specialize=["width", "rows", "ratio", "tiles"])
@@ -37,7 +35,7 @@ def _score(
             values, strides, scales, scale_strides, sequence, row, row < visible,
             query.dtype, DIM, DIM_TILE,
         )  # fmt: skip
-        product = tl.dot(tile, query.T, input_precision="ieee")
+        product = tl.dot(tile, query.T, input_precision="tf32x3")
         score = tl.sum(tl.maximum(product, 0.0) * weight[None, :], 1)
         tl.store(
             out + token * rows + row, tl.where(row < visible, score, float("-inf")), row < rows
@@ -56,6 +54,6 @@ def scores(search: Search) -> Tensor:
         search.q, search.weights, search.lengths, out, *operands(search.index),
         width, rows, search.ratio, tiles,
         HEADS=heads, DIM=dim, HEAD_TILE=max(16, triton.next_power_of_2(heads)),
-        ROW_TILE=ROW_TILE, DIM_TILE=dim_tile, num_stages=STAGES if dim_tile <= 128 else 1,
+        ROW_TILE=ROW_TILE, DIM_TILE=dim_tile, num_stages=1 if search.q.element_size() == 4 else 3,
     )  # fmt: skip
     return out

@@ -8,9 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from attnbench_kernels._paged.call import Call
-from attnbench_kernels._partials import merge
-
-from .tiles import factors, padded, page_rows, product
+from attnbench_kernels._partials import absorb, begin, conclude, merge
+from attnbench_kernels.sparse._triton.tiles import factors, padded, page_rows, product
 
 
 @dataclass(frozen=True)
@@ -22,9 +21,9 @@ class Tuning:
 
 
 def tuning(call: Call, lists: int) -> Tuning:
-    """Measured on an H100 with 64/4 heads of 128."""
+    """The fp8 entry was chosen on an H200, with 256 sequences and 64/4 heads of 128."""
     if call.k.element_size() == 1 and lists >= 256:
-        return Tuning(keys=32, warps=1, stages=3, programs=1024)
+        return Tuning(keys=32, warps=1, stages=5, programs=1024)
     return Tuning(keys=64, warps=4, stages=3, programs=256)
 
 
@@ -53,9 +52,7 @@ def _walk(
         query = (wide / unit[:, None]).to(tl.float16)
         factor *= unit
 
-    peak = tl.full([GROUP_TILE], -1e38, tl.float32)
-    total = tl.zeros([GROUP_TILE], tl.float32)
-    acc = tl.zeros([GROUP_TILE, V_TILE], tl.float32)
+    state = begin(GROUP_TILE, V_TILE)
     for step in range(split * SLOTS * STEPS, tl.minimum((split + 1) * SLOTS, TOP) * STEPS):
         page = tl.load(places + item * TOP + step // STEPS) - head * pages
         keys = tl.load(seen + item * TOP + step // STEPS)
@@ -63,20 +60,13 @@ def _walk(
         k_tile = page_rows(k, k_strides, head, page, key, keys, QK, QK_TILE).to(query.dtype)
         v_tile = page_rows(v, v_strides, head, page, key, keys, V, V_TILE).to(query.dtype)
         score = tl.dot(query, k_tile.T, input_precision="ieee") * factor[:, None]
-        score = tl.where(key[None, :] < keys, score, float("-inf"))
-        higher = tl.maximum(peak, tl.max(score, 1))
-        weight, fade = tl.exp2(score - higher[:, None]), tl.exp2(peak - higher)
-        total = total * fade + tl.sum(weight, 1)
-        acc = tl.dot(weight.to(query.dtype), v_tile, acc * fade[:, None], input_precision="ieee")
-        peak = higher
+        state = absorb(state, tl.where(key[None, :] < keys, score, float("-inf")), v_tile)
 
     row = (item * tl.num_programs(1) + split) * GROUP + member
-    divisor = tl.where(total == 0, 1.0, total)
-    acc *= (product(gain, v_scale) / divisor)[:, None]
+    acc, mass = conclude(state, product(gain, v_scale))
     dim = tl.arange(0, V_TILE)[None, :]
     tl.store(out + row[:, None] * V + dim, acc, (member[:, None] < GROUP) & (dim < V))
     if lse is not None:
-        mass = tl.where(total == 0, float("-inf"), peak + tl.log2(divisor))
         tl.store(lse + row, mass, member < GROUP)
 
 

@@ -6,9 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from attnbench_kernels._paged.call import Call
-
-from .slots import position
-from .tiles import padded, page_rows
+from attnbench_kernels.sparse._triton.slots import position
+from attnbench_kernels.sparse._triton.tiles import padded, page_rows
 
 BLOCKS = 8  # per program, which keeps its queries in registers
 
@@ -39,7 +38,7 @@ def _score(
         page = tl.load(table + sequence * max_pages + block)
         keys = tl.where((page >= 0) & (page < pages), PAGE, 0)
         tile = page_rows(k, strides, key_head, page, key, keys, DIM, DIM_TILE).to(query.dtype)
-        product = tl.dot(query, tile.T, input_precision="ieee")
+        product = tl.dot(query, tile.T, input_precision="tf32x3")
         # Only a query's own block is partly visible, and that is forced whatever its keys hold.
         best = tl.max(tl.where(key[None, :] < PAGE, product, float("-inf")), 1)
         best = tl.where(last < (block + 1) * PAGE, float("inf"), best)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnbench_kernels._paged.call import Call
 
-NOWHERE = 2**31 - 1  # the place of a slot that sees no key; it sorts last
+NOWHERE = tl.constexpr(2**31 - 1)  # the place of a slot that sees no key; it sorts last
 
 
 @triton.jit
@@ -41,7 +41,7 @@ def _resolve(
     listed = (block >= 0) & (block < max_pages) & (block * PAGE <= last) & ~repeated
     page = tl.load(table + sequence * max_pages + block, listed, other=-1)
     listed &= (page >= 0) & (page < pages)
-    place = tl.where(listed, item % HEADS * pages + page, 2**31 - 1)
+    place = tl.where(listed, item % HEADS * pages + page, NOWHERE)
     keys = tl.where(listed, tl.minimum(last + 1 - block * PAGE, PAGE), 0)
     tl.store(places + item * TOP + slot, place, inside)
     tl.store(seen + item * TOP + slot, keys, inside)

@@ -18,7 +18,7 @@ def factors(call: Call) -> tuple[float, Tensor | None, float, Tensor | None]:
     k, v = call.k_scale, call.v_scale
     k_number, k_tensor = (1.0, k) if isinstance(k, Tensor) else (float(k), None)
     v_number, v_tensor = (1.0, v) if isinstance(v, Tensor) else (float(v), None)
-    return call.scale * LOG2_E * k_number, k_tensor, v_number, v_tensor
+    return call.scale * LOG2_E.value * k_number, k_tensor, v_number, v_tensor
 
 
 @triton.jit
