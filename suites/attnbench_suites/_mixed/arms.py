@@ -2,7 +2,7 @@
 
 import functools
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +14,7 @@ from attnbench_suites._mixed.chase import Chase, plant
 from attnbench_suites._mixed.stack import Attention, Stack
 from attnbench_suites._models import Model
 
-_KV = attnbench.Metric("kv", "MiB")
+_CACHE = attnbench.Metric("cache", "MiB")
 
 
 class MixedArms:
@@ -43,18 +43,18 @@ class MixedArms:
         step = functools.partial(stack.step, attention=attention, backend=backend)
         return attnbench.Call(
             step,
-            (stack.q,),
+            (stack.q, stack.cache.layers),
             bytes=stack.bytes_read,
             reference=functools.partial(_expected, stack),
-            ids=lambda: chase.run(step),
+            ids=lambda: chase.run(lambda q: step(q, stack.cache.layers)),
             expected_ids=chase.ids,
-            counters=lambda: {_KV: stack.cache.nbytes / 2**20},
+            counters=lambda: {_CACHE: stack.cache.nbytes / 2**20},
         )
 
 
-def _expected(stack: Stack, q: Tensor) -> attnbench.Expected:
+def _expected(stack: Stack, q: Tensor, layers: Sequence[Any]) -> attnbench.Expected:
     exact, plain = (
-        stack.step(q, functools.partial(mixed_attention, backend=backend), backend)
+        stack.step(q, layers, functools.partial(mixed_attention, backend=backend), backend)
         for backend in ("reference", "materialized")
     )
     return attnbench.Expected(exact, plain)

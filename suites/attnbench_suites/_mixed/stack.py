@@ -1,7 +1,8 @@
 """The attention layers of a model with compressed rows, over a cache that is already full."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,7 +36,9 @@ class Stack:
         assert shape is not None and shape.window is not None
         self.context = context
         self._kinds = [
-            MixedLayer(shape.qk_dim, layer.compress_ratio, layer.indexer and layer.indexer.dim)
+            MixedLayer(
+                shape.qk_dim, layer.compress_ratio, layer.indexer.dim if layer.indexer else None
+            )
             for layer in model.layers
         ]
         self.cache = MixedCache(
@@ -58,12 +61,10 @@ class Stack:
         for start in range(0, context, _FILLED):
             self._fill(start, min(context, start + _FILLED))
 
-    def step(self, q: Tensor, attention: Attention, backend: str | None) -> Tensor:
-        """One token through every layer. `backend` is the indexer's."""
+    def step(self, q: Tensor, layers: Sequence[Any], attention: Attention, backend: str) -> Tensor:
+        """One token through the cache's layers, or a copy of them. `backend` is the indexer's."""
         outs, lengths = [], self.cache.lengths
-        for query, rows, sinks, search in zip(
-            q, self.cache.layers, self.sinks, self.searches, strict=True
-        ):
+        for query, rows, sinks, search in zip(q, layers, self.sinks, self.searches, strict=True):
             options = {"window": self.cache.window, "sinks": sinks}
             if rows.ratio:
                 options |= {"compressed": rows.compressed, "ratio": rows.ratio}

@@ -15,12 +15,15 @@ _DRAWN = 2**26  # values drawn at a time, so that an fp8 pool needs no wider cop
 
 def default_cells(device: str) -> list[dict[str, str | int]]:
     """Prefill in bf16 and fp8, and fp8 decode over a shared prefix."""
-    prompt, batch, context = (32768, 256, 32768) if device == "cuda" else (512, 8, 8192)
-    prefill = {"batch": 1, "context": prompt, "shared": 0}
+    prefill = {"batch": 1, "context": 32768, "shared": 0, "top": 16}
+    decode = {"batch": 256, "context": 32768, "shared": 50, "top": 16}
+    if device == "cpu":
+        prefill |= {"context": 512, "top": 2}
+        decode |= {"batch": 4, "context": 4096}
     return [
         {"phase": "prefill", "storage": "bf16", **prefill},
         {"phase": "prefill", "storage": "fp8", **prefill},
-        {"phase": "decode", "storage": "fp8", "batch": batch, "context": context, "shared": 50},
+        {"phase": "decode", "storage": "fp8", **decode},
     ]
 
 

@@ -7,7 +7,7 @@ import attnbench
 from attnbench_suites._sparse import SparseArms, SparseCase, default_cells
 
 
-@attnbench.suite(cells=default_cells, top=[16], layout=["HND"])
+@attnbench.suite(cells=default_cells, layout=["HND"])
 def sparse(
     phase: str,
     storage: str,
