@@ -113,7 +113,7 @@ def _absent(
         suites = ", ".join(dict.fromkeys(record.plan.suite for record in records))
         yield f"matches no row: no record is of suite {criterion.suite}, only of {suites}"
     elif not places:
-        terms = [f"{axis}={','.join(w.text for w in ws)}" for axis, ws in criterion.cell.items()]
+        terms = [f"{axis} {', '.join(w.text for w in ws)}" for axis, ws in criterion.cell.items()]
         terms += [f"device {criterion.device}"] * (criterion.device != "*")
         yield f"matches no row: no measured cell has {' and '.join(terms) or 'any arm'}"
     else:
@@ -121,7 +121,7 @@ def _absent(
             found = {cell.values[axis] for _, cell in places}
             for one in wanted:
                 if not any(map(one.matches, found)):
-                    yield f"matches no row: no measured cell has {axis}={one.text}"
+                    yield f"matches no row: no measured cell has {axis} {one.text}"
         names = {check.arm for check in checks}
         for pattern in criterion.arm or ["*"]:
             if WHOLE_CELL not in names and not any(named(name, pattern) for name in names):

@@ -48,7 +48,7 @@ def read_files(arguments: Sequence[str], choices: Choices) -> list[File]:
         seen[arm, digest] = path
         contents.append(_parse(text, path, choices))
     sheets = [content for content in contents if isinstance(content, Sheet)]
-    files = []
+    files: list[File] = []
     columns = columns_of(sheets, choices) if sheets else None
     for (arm, path), digest, content in zip(named, digests, contents, strict=True):
         if isinstance(content, Sheet):

@@ -25,7 +25,7 @@ def read(root: Node) -> Results:
     for name, own in grouped(rows, lambda row: _identify(row, names)[0]).items():
         kinds = grouped(own, lambda row: _identify(row, names)[1])
         # Aggregates restate the repetitions. Where they are all there is, they stand for one run.
-        for row in kinds.get("") or kinds.get("median") or kinds.get("mean", ()):
+        for row in kinds.get("") or kinds.get("median") or kinds.get("mean") or ():
             entries.append(_entry(name, row, device))
     return Results("google-benchmark", entries, context["library_version"].text(""))
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 
 from attnbench._imports.columns import BLANKS, Columns
-from attnbench._imports.units import metric_named
 from attnbench._imports.results import Entry, Results
+from attnbench._imports.units import metric_named
 from attnbench._model.cell import Value, coerce
 from attnbench._model.outcome import Reading, Status
 from attnbench._text.table import Sheet

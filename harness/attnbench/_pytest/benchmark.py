@@ -68,7 +68,8 @@ def run_benchmark(
         raise InputError("give attnbench_benchmark a suite, or mark the test attnbench_suite")
     given = {"runs": MIN_RUNS, **(case.axes if case else {}), **options}
     given["arms"] = [arm] if (arm := given.pop("arm", case and case.arm)) else None
-    record, outcomes = bench.measure(case.suite if case else suite, case and case.cell, **given)
+    suite, cell = (case.suite, case.cell) if case else (suite, None)
+    record, outcomes = bench.measure(suite, cell, **given)
     require_sound(record, bench.folder)
     if len(found := {(run.cell, run.arm) for run in record.runs}) > 1:
         raise InputError(

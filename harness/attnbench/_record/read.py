@@ -55,11 +55,16 @@ def find_records(path: Path) -> list[Path]:
     return inner
 
 
-def read_record(path: Path) -> Record:
-    """`path` is a record's folder, or one of its files."""
+def find_record(path: Path) -> Path:
     folder, *more = find_records(path)
     if more:
         raise InputError(f"{path} holds {len(more) + 1} records; name one, such as {folder}")
+    return folder
+
+
+def read_record(path: Path) -> Record:
+    """`path` is a record's folder, or one of its files."""
+    folder = find_record(path)
     for name in RECORD_FILES[:2]:
         if not (folder / name).exists():
             way_out = "Restore it, or finish an interrupted run with --resume"
@@ -94,7 +99,8 @@ def _meta(path: Path) -> tuple[Meta, dict[str, Metric]]:
 
 def _plain(text: str) -> str:
     """Text as it is after a trip through a file."""
-    return text.replace("\r\n", "\n").replace("\r", "\n").strip()
+    written = text.encode(errors="backslashreplace").decode()
+    return written.replace("\r\n", "\n").replace("\r", "\n").strip()
 
 
 def _cells(sheet: Sheet, planned: Sequence[Cell]) -> list[Cell]:
@@ -222,5 +228,7 @@ class _Runs:
         try:
             return kind(text.lower())
         except ValueError:
-            cause = str(unknown(column, text[:40], map(str, kind))) if text else "the row is cut short"
+            cause = (
+                str(unknown(column, text[:40], map(str, kind))) if text else "the row is cut short"
+            )
             raise self.sheet.error(row, cause) from None

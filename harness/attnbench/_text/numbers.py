@@ -11,13 +11,15 @@ Mark: TypeAlias = Literal[".", ","]
 _LONGEST = 400  # characters; the largest float has 309 digits
 # A space or an apostrophe between digits can only group thousands.
 _GROUPING = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
-_FORMS: dict[Mark, re.Pattern[str]] = {
-    mark: re.compile(
-        rf"[-+]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{other}]\d{{2,3}})*[{other}]\d{{3}})(?:[{mark}]\d*)?"
-        rf"|[{mark}]\d+)(?:[eE][-+]?\d+)?"
-    )
-    for mark, other in ((".", ","), (",", "."))
-}
+
+
+def _form(mark: str, other: str) -> re.Pattern[str]:
+    grouped = rf"[1-9]\d{{0,2}}(?:[{other}]\d{{2,3}})*[{other}]\d{{3}}"
+    digits = rf"(?:\d+|{grouped})(?:[{mark}]\d*)?|[{mark}]\d+"
+    return re.compile(rf"[-+]?(?:{digits})(?:[eE][-+]?\d+)?")
+
+
+_FORMS = {".": _form(".", ","), ",": _form(",", ".")}
 
 
 def number_in(text: str, mark: Mark) -> float | None:

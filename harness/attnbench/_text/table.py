@@ -74,7 +74,10 @@ class Sheet:
                 "," in text or self.delimiter == ";"
             ):
                 cause = f"{name} {text!r:.40} may hold decimals or thousands"
-                raise self.error(texts.index(text), f"{cause}; save the file without thousands separators, or import it with --decimal")
+                raise self.error(
+                    texts.index(text),
+                    f"{cause}; save it without thousands separators, or give --decimal",
+                )
         return "."
 
     @cached_property
@@ -125,16 +128,20 @@ def _rows(text: str, path: Path, delimiter: str, strict: bool) -> Iterator[_Row]
                 fields.pop()
             if '="' in "".join(fields):
                 fields = [m[1] if (m := _AS_TEXT.fullmatch(field)) else field for field in fields]
-            remark = fields and (fields[0][:2] in ("#", "# ") or fields[0][:1] * len(fields) == "#")
-            if remark and (len(fields) == 1 or fields[0] != "#"):
-                fields = []
-            if not all(_RULER.fullmatch(field) for field in fields if field):
+            if not _is_remark(fields) and not all(_RULER.fullmatch(f) for f in fields if f):
                 yield line, fields
             line = reader.line_num + 1
     except csv.Error as error:
         if strict:
             cause = f"a quotation mark is out of place, or the file is cut short ({error})"
             raise InputError(f"{path}, line {line}: {cause}") from None
+
+
+def _is_remark(fields: Sequence[str]) -> bool:
+    """A column may be named #, and a label may start with one."""
+    if not fields or not fields[0].startswith("#"):
+        return False
+    return len(fields) == 1 or (fields[0][1:2] in (" ", "#") and not any(map(is_number, fields)))
 
 
 def _header(text: str, path: Path, delimiter: str, expected: Collection[str]) -> tuple[float, int]:

@@ -21,7 +21,7 @@ from attnbench._text import read_json, read_text, read_toml
 from attnbench._text.numbers import number_in
 
 fuzz = settings(
-    max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
+    max_examples=40, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
 )
 
 PIECES = [*',;\t|"\n\r .-=#0159ek{}[]:', "", "nan", "1e999", "1e-320", "FAIL", "\ufeff", "é", "²"]

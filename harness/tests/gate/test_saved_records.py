@@ -10,7 +10,9 @@ import pytest
 from attnbench import InputError
 from attnbench._record.read import read_record
 
-CELLS = [{"context": 2048, "eps": 1e-05, "causal": True, "tag": tag} for tag in ("-x", "1.0", "é")]
+CELLS = [
+    {"tag": tag, "context": 2048, "eps": 1e-05, "causal": True} for tag in ("-x", "1.0", "# é")
+]
 ARMS = {"a": {"time": 1234.5, "ids": (1, 234, 567)}, "=b": {"time": 2.5, "counters": {"n": 0}}}
 
 
@@ -90,6 +92,10 @@ def test_what_is_no_record_is_bad_input(cli, record, tmp_path):
     for path, cause in causes.items():
         done = cli("gate", path)
         assert done.status == 2 and cause in done.err
+
+
+def test_a_name_that_is_no_unicode_still_reads(record):
+    assert len(read_record(record({"a": 1}, [{"file": "caf\udce9"}])).runs) == 5
 
 
 def test_a_record_without_rows_fails(gate, record):
