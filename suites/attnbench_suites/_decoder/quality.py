@@ -58,7 +58,7 @@ def _retrieval(decoder: Decoder, text: Bytes, prose: list[int]) -> float:
     added = len(text.encode(""))  # a tokenizer may open every text with a token of its own
     document = list(prose)
     for index, (owner, code) in enumerate(codes.items()):
-        fact = text.encode(f"\nThe door code of {owner} is {code}.\n")[added:]
+        fact = text.encode(f"\nDoor code of {owner}: {code}.\n")[added:]
         at = added + index * (len(prose) // len(codes))
         document[at : at + len(fact)] = fact
     document = document[: len(prose)]
@@ -67,7 +67,7 @@ def _retrieval(decoder: Decoder, text: Bytes, prose: list[int]) -> float:
 
     right = 0
     for owner, code in codes.items():
-        question = text.encode(f"\nThe door code of {owner} is")[added:]
+        question = text.encode(f"\nDoor code of {owner}:")[added:]
         decoder.sequence.length = len(document)
         decoder.prefill(question[:-1])
         spell = text.stream(question)
