@@ -36,6 +36,7 @@ class Meta:
     command: str = ""
     created: str = ""  # ISO 8601, UTC
     seconds: float = 0.0  # spent in jobs
+    median_cell_seconds: float = 0.0  # spent in all of one cell's jobs
     complete: bool = True
     interleaved: bool = True
     devices: tuple[DeviceFacts, ...] = ()

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from statistics import median
 
 from attnbench._arms.protocol import Provenance
 from attnbench._judge.cautions import merged
@@ -22,6 +23,7 @@ def assemble(meta: Meta, entries: Sequence[Entry]) -> tuple[Record, list[Outcome
     plan = meta.plan
     history = grouped((entry.outcome for entry in entries), lambda outcome: outcome.cell)
     unfinished = sum(bool(runs_due(plan, history.get(cell, ()))) for cell in plan.own_cells)
+    spent = [sum(outcome.seconds for outcome in own) for own in history.values()]
     public = _public_cells(plan.cells)
     outcomes = [replace(entry.outcome, cell=public[entry.outcome.cell]) for entry in entries]
     seen = [entry.provenance for entry in entries if entry.provenance]
@@ -38,6 +40,7 @@ def assemble(meta: Meta, entries: Sequence[Entry]) -> tuple[Record, list[Outcome
         meta,
         plan=replace(plan, cells=tuple(public.values())),
         seconds=round(sum(outcome.seconds for outcome in outcomes), 2),
+        median_cell_seconds=round(median(spent or [0.0]), 2),
         complete=not unfinished,
         devices=tuple(map(_device, grouped(entries, lambda entry: entry.device).values())),
         versions=dict(sorted({k: v for p in seen for k, v in p.versions.items()}.items()))
@@ -56,8 +59,7 @@ def assemble(meta: Meta, entries: Sequence[Entry]) -> tuple[Record, list[Outcome
 
 
 def _public_run(run: ArmRun, cell: Cell, device: str) -> ArmRun:
-    texts = {name: scrub(getattr(run, name)) for name in ("reason", "path")}
-    return replace(run, cell=cell, device=device, reason=texts["reason"], path=texts["path"])
+    return replace(run, cell=cell, device=device, reason=scrub(run.reason), path=scrub(run.path))
 
 
 def _public_cells(cells: Sequence[Cell]) -> dict[Cell, Cell]:

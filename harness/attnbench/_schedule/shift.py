@@ -25,6 +25,7 @@ class Sweep:
     journal: Journal
     limits: Limits
     keep_samples: bool = False
+    blame_after: float = 0.0  # seconds; a cluster may end an arm's process just before this one
 
     def history(self) -> dict[Cell, list[Outcome]]:
         history: dict[Cell, list[Outcome]] = {cell: [] for cell in self.plan.own_cells}
@@ -50,7 +51,8 @@ def work(
             sweep.limits.seconds()
             earlier = history[job.cell]
             outcome = run_job(stage, sweep.plan, job, earlier[0].arms if earlier else ())
-            if stop.is_set():  # its processes were ended under it, which is no arm's fault
+            broken = any(arm.status.broken for arm in outcome.arms)
+            if stop.wait(sweep.blame_after * broken):  # ended from outside: no arm's fault
                 return
             conditions, provenance = watcher.take(), stage.provenance()
             outcome = replace(

@@ -3,13 +3,14 @@
 import math
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from attnbench._arms.protocol import BudgetSpent, Source
@@ -23,6 +24,7 @@ from attnbench._watch.device import Device, choose
 _MOST_JOBS = 64  # further cells share jobs, as clusters limit how many one user may queue
 _ATTEMPTS = 3  # in a row that journal nothing
 _POLL_SECONDS = 2.0
+_KILLING_SECONDS = 5.0  # for Slurm to end all of a job's processes
 
 
 def node_device(typed: str | None) -> Device:
@@ -124,6 +126,9 @@ def _on_node(
 ) -> str | None:
     """What a job does. It gives back the message of a user's mistake."""
     os.chdir(folder)
+    # submitit ignores it, and this process would live to blame an arm for the worker's end.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    sweep = replace(sweep, blame_after=_KILLING_SECONDS)
     try:
         device = choose(kind)[0]
         with closing(source.start(device, sweep.limits)) as stage:
