@@ -94,6 +94,8 @@ class Generations:
             self._spare = rounded_capacity(task.context + self._spare) - task.context
         self._sequences: dict[str | None, CachedSequence] = {}
         self._decoders: list[Decoder] = []
+        self._prefiller: Decoder | None = None
+        self._followed: list[int] = []  # the synthetic drafter's script, once an arm follows it
         self._yardsticks: dict[tuple[int, ...], identity.Yardstick] = {}
 
     def whole(
@@ -125,11 +127,10 @@ class Generations:
         """Rounds alone, after a prefill that the arms share. With no drafter, classic decode."""
 
         def build() -> attnbench.Workload:
-            decoder, script = self._decoder(attention, None), None
-            _ = self._prefilled
-            speculation = None
+            decoder, script, speculation = self._decoder(attention, None), None, None
+            self._prefill()
             if drafter and (acceptance := drafters.synthetic_acceptance(drafter)):
-                script = self._script()
+                script = self._followed = self._script()
                 speculation = Speculation(
                     drafters.SyntheticDrafter(script, acceptance), self._width
                 )
@@ -140,7 +141,7 @@ class Generations:
                 steps = rounds(decoder, self._prompt, self.task.tokens, speculation, script=script)
                 return _round_result(steps, decoder)
 
-            return self._workload(attention, decoder, run, speculation, script)
+            return self._workload(attention, decoder, run, speculation)
 
         if drafter:
             _draft_source(drafter, self.task.source)  # a bad name is the cell's fault, not an arm's
@@ -162,7 +163,6 @@ class Generations:
         decoder: Decoder,
         run: Callable[[], attnbench.Result],
         speculation: Speculation | None = None,
-        script: list[int] | None = None,
         **options: Any,
     ) -> attnbench.Workload:
         task, width = self.task, speculation.width if speculation else 1
@@ -183,7 +183,7 @@ class Generations:
                 for ids in (self._prompt, self._prompt + [0] * 2):
                     speculation.drafter.draft(ids, 1)
             # Prompt lookup can come up empty, and that round has width 1.
-            for step in {width} if script else {1, width}:
+            for step in {width} if self._followed else {1, width}:
                 decoder.sequence.length = task.context - 1
                 decoder.step([0] * step)
 
@@ -196,7 +196,7 @@ class Generations:
             key = (task, attention, storage, width, tuple(latest), tuple(baseline))
             if key not in _ties:
                 # After it leaves the script, a baseline continues a text that it did not write.
-                fed = baseline[: drafters.agreeing(baseline, script) + 1] if script else baseline
+                fed = baseline[: drafters.agreeing(baseline, self._followed or baseline) + 1]
                 if speculation:
                     speculation.drafter.start(self._prompt)
                 steps = rounds(decoder, self._prompt, len(fed), speculation, script=fed)
@@ -223,16 +223,18 @@ class Generations:
     def _prompt(self) -> list[int]:
         return self.task.prompt
 
-    @functools.cached_property
-    def _prefilled(self) -> Decoder:
-        decoder = Decoder(self.task.weights, self._sequences[None], open_attention("native"))
-        decoder.sequence.length = 0
-        decoder.prefill(self._prompt[:-1])
-        return decoder
+    def _prefill(self) -> Decoder:
+        """Caches the prompt, once, and gives a classic decoder over it."""
+        if self._prefiller is None:
+            sequence = self._sequences[None]
+            sequence.length = 0
+            self._prefiller = Decoder(self.task.weights, sequence, open_attention("native"))
+            self._prefiller.prefill(self._prompt[:-1])
+        return self._prefiller
 
     def _script(self) -> list[int]:
         if self.task not in _scripts:
-            steps = rounds(self._prefilled, self._prompt, self.task.tokens)
+            steps = rounds(self._prefill(), self._prompt, self.task.tokens)
             _scripts[self.task] = Tally().add(steps).ids
         return _scripts[self.task]
 

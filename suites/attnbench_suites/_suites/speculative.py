@@ -9,7 +9,7 @@ from attnbench_suites._generations import MODEL_AXES, Generations, Task
     **MODEL_AXES,
     drafter=lambda weights: "lookup" if weights == "checkpoint" else "synthetic:0.75",
     context=lambda device: 512 if device == "cpu" else 4096,
-    tokens=lambda device: 24 if device == "cpu" else 48,
+    tokens=lambda device: 16 if device == "cpu" else 48,
     width=[2, 4, 6, 8, 10, 12, 16],
 )
 def speculative(

@@ -69,6 +69,19 @@ def test_two_right_attentions_part_ways_in_bf16_and_that_is_a_tie(device):
     assert f"id {at} is {ids[at]}, not {baseline[at]}, at a margin of" in why
 
 
+def test_scripted_arms_tie_whichever_of_them_is_the_baseline():
+    cell = Generations(task("cpu", context=60, tokens=160), width=8)
+    arms = [
+        cell.speculative("native", None).build(),
+        cell.speculative("materialized", "synthetic").build(),
+    ]
+    for arm in arms:
+        arm.reset()
+    classic, scripted = (arm.run().ids for arm in arms)
+    assert classic != scripted
+    assert arms[0].tie(scripted)[0] and arms[1].tie(classic)[0]
+
+
 def test_an_id_that_was_never_close_is_no_tie():
     ids, native = ids_and_workload(Generations(task("cpu", tokens=6)), "native")
     tied, why = native.tie([*ids[:5], (ids[5] + 1) % 1024])
