@@ -19,7 +19,7 @@ from attnbench._model.outcome import Status
 from attnbench._model.plan import Job
 from attnbench._model.record import Record
 from attnbench._profile import nsys
-from attnbench._profile.rehearsal import Script, arm_range, cell_range
+from attnbench._profile.rehearsal import Script, arm_range
 from attnbench._profile.timeline import Pass, Range, Timeline
 from attnbench._watch.device import Device
 
@@ -59,7 +59,9 @@ def _rehearse(script: Script, prefix: Sequence[str], setting: Setting) -> tuple[
         finally:
             child.end()
         last_words = child.output().stderr.strip().rpartition("\n")[2]
-        stopped = f"the pass ended with status {child.status} {last_words}" if ended else "it hung"
+        stopped = (
+            f"the pass ended with status {child.status} {last_words}" if ended else "the pass hung"
+        )
         return list(_unpickled(results)), stopped if child.status else ""
 
 
@@ -73,11 +75,10 @@ def of_python(source: PythonSource, jobs: Jobs, setting: Setting) -> Iterator[Pa
     done = {(p.cell, p.arm): p for p in finished}
     report = _report(stem) if setting.nsys else None
     for job, arms in jobs:
-        cell = report and _named(report, cell_range(job.cell))
         for arm in arms:
             found = done.get((job.cell, arm), Pass(job.cell, arm, failure=stopped))
-            timeline = report.within(cell) if report and cell else found.timeline
-            if whole := _named(timeline, arm_range(arm)):
+            timeline = report or found.timeline
+            if whole := _named(timeline, arm_range(job.cell, arm)):
                 yield replace(found, timeline=timeline.within(whole), whole=whole)
             else:
                 yield replace(found, failure=found.failure or stopped or _NO_REPORT)

@@ -30,12 +30,8 @@ class Script:
     nvtx: bool  # whether nsys is listening; if not, torch's profiler is
 
 
-def cell_range(cell: Cell) -> str:
-    return f"cell {cell}"
-
-
-def arm_range(arm: str) -> str:
-    return f"arm {arm}"
+def arm_range(cell: Cell, arm: str) -> str:
+    return f"arm {arm} at {cell}"
 
 
 class _Rehearsal(Host):
@@ -64,7 +60,7 @@ class _Rehearsal(Host):
         self.synchronize()
         silent, span.open_range = span.open_range, annotate
         try:
-            with annotate(arm_range(name)):
+            with annotate(arm_range(self._run.job.cell, name)):
                 work()
                 self.synchronize()
         finally:
@@ -93,7 +89,7 @@ def main(script_file: Path, passes_file: Path) -> None:
     host.load(script.target, script.device, False)
     with passes_file.open("wb", buffering=0) as passes:
         for job, arms in script.jobs:
-            with annotate(cell_range(job.cell)):
+            with annotate(f"cell {job.cell}"):
                 host.begin(job)
                 for arm in arms:
                     pickle.dump(_profile(host, script, job.cell, arm, annotate), passes)

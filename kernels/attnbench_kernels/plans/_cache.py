@@ -13,6 +13,7 @@ from ._traced import TracedPlan
 
 _BUCKET = 256  # the step by which engines commonly grow a contiguous cache
 _CAPACITY = 256
+# Called eagerly on Hopper, a resident plan beat plain ops at every width; see docs/plan-cache.md.
 _OPS_MAX_QUERIES = 0
 
 
@@ -142,11 +143,10 @@ class PlanCache:
         padding = keys if ragged else step or int(length <= width)
         if lengths is not None:
             lengths = _operands.packed(lengths, torch.int32)
-        k = _operands.padded(k, keys, self._bucket)
         if on_gpu and (ragged or step):
-            v = _operands.cleared(v, keys, lengths)
+            k, v = (_operands.cleared(x, keys, lengths) for x in (k, v))
         else:
-            v = _operands.padded(v, keys, self._bucket)
+            k, v = (_operands.padded(x, keys, self._bucket) for x in (k, v))
         key = PlanKey(
             q.device, q.dtype, batch, width, q_heads, kv_heads, qk_dim, v_dim, keys, padding,
             ragged, k.stride(), v.stride(), scale, window, sinks is not None, softcap,

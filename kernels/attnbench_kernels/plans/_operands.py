@@ -76,20 +76,19 @@ def padded(x: torch.Tensor, keys: int, bucket: int) -> torch.Tensor:
     return copy
 
 
-def cleared(v: torch.Tensor, keys: int, lengths: torch.Tensor | None) -> torch.Tensor:
-    """A copy of V with `keys` slots, and zeros in all that are past a length.
+def cleared(x: torch.Tensor, keys: int, lengths: torch.Tensor | None) -> torch.Tensor:
+    """A copy of K or V with `keys` slots, and zeros in all that are past a length.
 
-    cuDNN gives those slots a weight of zero but may still multiply by them, which keeps a NaN.
+    cuDNN is told the lengths, yet some of its kernels let a NaN past them through to the output.
     """
     taken["plans.copy"] += 1
-    slots = v.shape[2]
+    slots = x.shape[2]
     if lengths is not None:
-        v = v.masked_fill(
-            (torch.arange(slots, device=v.device) >= lengths[:, None])[:, None, :, None], 0
-        )
+        stale = torch.arange(slots, device=x.device) >= lengths[:, None]
+        x = x.masked_fill(stale[:, None, :, None], 0)
         if slots == keys:
-            return v.contiguous()
-    return torch.constant_pad_nd(v, (0, 0, 0, keys - slots)).contiguous()
+            return x.contiguous()
+    return torch.constant_pad_nd(x, (0, 0, 0, keys - slots)).contiguous()
 
 
 def packed(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

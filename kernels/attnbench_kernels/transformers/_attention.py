@@ -18,6 +18,7 @@ _KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 class Attention:
     native: bool
     plans: PlanCache
+    backend: str | None  # of the paged kernel; None lets it fall back on a GPU that is too old
 
     def __call__(
         self,
@@ -81,7 +82,7 @@ class Attention:
             k, v = _token_pages.alike(k, v)
             return paged_attention(
                 q, _token_pages.pool(k), _token_pages.pool(v), *_token_pages.tables(step, mask, k),
-                scale=scale, window=window, sinks=sinks, softcap=softcap, backend="native",
+                scale=scale, window=window, sinks=sinks, softcap=softcap, backend=self.backend,
             )  # fmt: skip
         if band and (decoding or sinks is not None or softcap is not None):
             return self.plans.attend(

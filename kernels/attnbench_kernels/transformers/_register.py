@@ -22,8 +22,8 @@ def register(
     from ._masks import make_mask
 
     plans = PlanCache() if plans is None else plans
-    AttentionInterface.register(
-        name, Attention(_switches.native() if native is None else native, plans)
-    )
+    switch = _switches.native()
+    attention = Attention(switch if native is None else native, plans, None if switch else "native")
+    AttentionInterface.register(name, attention)
     AttentionMaskInterface.register(name, make_mask)
     return plans

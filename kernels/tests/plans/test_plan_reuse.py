@@ -41,7 +41,7 @@ def test_uneven_growth_builds_only_at_a_boundary(tensors, device):
     ]
     assert builds_per_call(plans, calls) == [1, 0, 0, 0, 1, 0]
     assert plans.explain_miss() == {"keys": (256, 512)}
-    assert copies() - before == (len(calls) if device == "cuda" else 0)  # V alone, for cuDNN
+    assert copies() - before == (2 * len(calls) if device == "cuda" else 0)
 
 
 @pytest.mark.parametrize("window", [None, 16])

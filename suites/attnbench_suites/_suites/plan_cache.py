@@ -9,7 +9,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from statistics import mean
 
 import torch
@@ -34,7 +34,7 @@ DRAFTER = {_models.Shape(16, 8, 128): 5}  # its shape, and its layers
     measure=["rounds", "padding"],
     # At 256 a sliding window is still filling, so every shape class crosses the edge.
     context=lambda measure: [256, 4096] if measure == "rounds" else [4096],
-    width=[2, 4, 8, 16],
+    width=lambda context: [4] if context == 256 else [2, 4, 8, 16],
     rounds=[6],
 )
 def plan_cache(
@@ -93,12 +93,16 @@ def generation(name: str, caches: list[GrowingCache], lengths: list[int]) -> att
         output = torch.cat([out.flatten() for out in outputs])
         return attnbench.Result(output=output, metrics=readings(plans, lengths, measured, calls))
 
-    def warm() -> None:
-        """Load the libraries with a plan cache that is then dropped."""
-        caches[0].hold(lengths[0])
-        caches[0].attend(ARMS[name](), force_fused=name != "ops")
-
+    warm = partial(load_libraries, name, caches[0].q.device.type)
     return attnbench.Workload(run, warm=warm, laps=1)
+
+
+@lru_cache
+def load_libraries(name: str, device: str) -> None:
+    """Make a process's first call with a plan cache and a shape that are then dropped."""
+    cache = GrowingCache(_models.Shape(2, 1, 64, window=8, sinks=True), 1, 2, 2 * BUCKET, device)
+    cache.hold(BUCKET + 2)
+    cache.attend(ARMS[name](), force_fused=name != "ops")
 
 
 def expected(
