@@ -1,6 +1,5 @@
 """`attnbench exec`."""
 
-from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -62,7 +61,7 @@ def execute(
     NAME:sum, NAME:max, NAME:min or NAME:first. NAME[UNIT] gives a unit. Wall time is always taken.
     """
     from attnbench._cli.sitting import measure
-    from attnbench._engines.typed_suite import build, figures, finder, without_hosts
+    from attnbench._engines.typed_suite import build, figures, finder
 
     keys = {
         "rate": figures("--rate", rate or ()),
@@ -88,8 +87,7 @@ def execute(
         lossy=lossy or (),
         shared=_given(keys),
     )
-    line = tuple(map(without_hosts, options.line))
-    return measure(suite, replace(options, line=line)).status
+    return measure(suite, options).status
 
 
 def _given(keys: dict[str, Any]) -> dict[str, Any]:

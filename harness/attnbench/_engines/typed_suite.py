@@ -16,7 +16,6 @@ from attnbench._record.scrub import scrub
 _METRIC = re.compile(
     r"(?P<name>\w[\w ./%-]*)(?:\[(?P<unit>[^\]]+)\])?(?::(?P<take>\w+))?(?:=(?P<finder>.+))?", re.S
 )
-_REMOTE_HOST = re.compile(r"(https?://)(?!(?:localhost|127\.0\.0\.1)(?![\w.-]))(?:[\w.-]+|\[.*?\])")
 _LONGEST_NAME = 40
 
 
@@ -79,11 +78,6 @@ def finder(typed: str) -> dict[str, str]:
     return {prefixed[1]: prefixed[2]} if prefixed else {"pattern": typed}
 
 
-def without_hosts(text: str) -> str:
-    """A record gets committed, so what was typed goes into it without other machines' names."""
-    return _REMOTE_HOST.sub(r"\1HOST", text)
-
-
 def _settings(env: Sequence[str]) -> dict[str, list[str]]:
     settings = {}
     for typed in env:
@@ -96,7 +90,7 @@ def _settings(env: Sequence[str]) -> dict[str, list[str]]:
 
 def _labels(commands: Sequence[str]) -> list[str]:
     """Short commands name themselves; long ones go by the words that tell them apart."""
-    lines = [one_line(scrub(without_hosts(command))) for command in commands]
+    lines = [one_line(scrub(command)) for command in commands]
     if all(len(line) <= _LONGEST_NAME for line in lines):
         return lines
     common = set.intersection(*(set(line.split()) for line in lines))
@@ -113,8 +107,6 @@ def _names(given: Sequence[str], labels: Sequence[str]) -> list[str]:
         if len(names) != len(labels) or len(set(names)) < len(names):
             raise InputError(f"--name: give {len(labels)} different names, for {', '.join(labels)}")
         return names
-    plain = [
-        one_line(scrub(without_hosts(label))).replace(",", ";") or "command" for label in labels
-    ]
+    plain = [one_line(scrub(label)).replace(",", ";") or "command" for label in labels]
     times = Counter(plain)
     return [name + f" #{n}" * (times[name] > 1) for n, name in enumerate(plain, 1)]

@@ -1,4 +1,4 @@
-"""Keep this machine's paths and names out of what gets committed."""
+"""Keep local paths and machines' names out of what gets committed."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 
 # An absolute path: it starts a word, a quotation or an option's value, and is no part of a URL.
 _PATH = re.compile(r"""(?<![^\s'"=(\[,;<>])(?:file://)?((?:/[^\s/'":,;()\[\]<>]+)+)/?""")
+_REMOTE_HOST = re.compile(r"(https?://)(?!(?:localhost|127\.0\.0\.1)(?![\w.-]))(?:[\w.-]+|\[.*?\])")
 
 
 def scrub(text: str) -> str:
@@ -17,7 +18,7 @@ def scrub(text: str) -> str:
         for folder, short in ((Path.cwd(), ""), (Path.home(), "~/")):
             if folder != folder.parent:
                 text = re.sub(rf"(?<![\w./~-]){re.escape(str(folder))}/", short, text)
-        text = _PATH.sub(_shortened, text)
+        text = _REMOTE_HOST.sub(r"\1HOST", _PATH.sub(_shortened, text))
     return _host().sub("HOST", text)
 
 

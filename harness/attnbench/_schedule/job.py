@@ -129,7 +129,7 @@ def _baselines(lineup: Lineup, plan: Plan) -> dict[str, str]:
     for name in chosen:
         if name not in offered:
             raise unknown("arm", name, offered)
-    baselines = {}
+    baselines: dict[str, str] = {}
     for name in chosen:
         if twin := lineup.twins.get(name):
             baselines |= {twin: "", name: twin}

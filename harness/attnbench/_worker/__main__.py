@@ -12,7 +12,7 @@ from attnbench._arms.protocol import ArmFailure
 from attnbench._model.errors import InputError
 from attnbench._model.outcome import Status
 from attnbench._worker.host import Host
-from attnbench._worker.sources import is_measured
+from attnbench._worker.sources import SWITCH_PREFIX, is_measured
 
 _PR_SET_PDEATHSIG = 1
 _LONGEST_REASON = 400
@@ -31,7 +31,9 @@ def serve(parent: Connection) -> None:
         except InputError as error:
             reply = error
         except BaseException as error:  # an arm may even call sys.exit()
-            reply = ArmFailure(_status(error), _reason(error), fatal=not _survived(host))
+            bad_switch = isinstance(error, ValueError) and str(error).startswith(SWITCH_PREFIX)
+            failure = ArmFailure(_status(error), _reason(error), fatal=not _survived(host))
+            reply = InputError(str(error)) if bad_switch else failure
         parent.send(reply)
 
 

@@ -54,6 +54,7 @@ class Host:
         self._kernels: dict[str, Callable[..., Any]] = {}
         self._paths: dict[Any, dict[str, str]] = {}  # by cell and arm; observing them is slow
         self._read_rate: float | None = None
+        self._spacer: object = None  # shifts where a run's allocations fall
         self._drop_run()
 
     def load(self, target: Target, device: str, probe: bool) -> None:
@@ -160,7 +161,7 @@ class Host:
     def _drop_run(self) -> None:
         self._open: dict[str, OpenCall | OpenWorkload] = {}
         self._outputs: dict[str, Any] = {}
-        self._spacer: object = None
+        self._spacer = None
 
     def _build(self, job: Job) -> Any:
         seed_all(job.seed)

@@ -12,6 +12,7 @@ from pathlib import Path
 from attnbench._arms.protocol import Provenance
 from attnbench._model.cell import Value
 
+SWITCH_PREFIX = "ATTNBENCH_"
 # Compilers write modules into caches; those are results, not sources.
 _GENERATED = ("/.cache/", "/.triton/", "/torchinductor_")
 
@@ -58,7 +59,7 @@ class Imports:
             if torch.cuda.is_initialized():
                 self._versions |= {"cuda": torch.version.cuda}
                 self._versions |= {"cudnn": str(torch.backends.cudnn.version())}
-        switches = {n: v for n, v in sorted(os.environ.items()) if n.startswith("ATTNBENCH_")}
+        switches = {n: v for n, v in sorted(os.environ.items()) if n.startswith(SWITCH_PREFIX)}
         return Provenance(dict(self._files), dict(self._versions), switches, details)
 
     def _note(self, name: str) -> None:
