@@ -57,6 +57,13 @@ class Call:
         return self.page_table.shape[1] * self.k.shape[2]
 
     @property
+    def reach(self) -> int:
+        """The most keys that the rows of one sequence can see between them."""
+        if self.window is None:
+            return self.capacity
+        return min(self.capacity, self.window + self.q.shape[1] - 1)
+
+    @property
     def needs_lse(self) -> bool:
         return self.return_lse or self.sinks is not None
 

@@ -111,8 +111,8 @@ def _path(call: Call, backend: str | None) -> str:
         return "triton"
     if demanded:
         raise NotImplementedError(
-            f"no native kernel for {call.k.dtype} on {call.q.device}: it needs Triton and an NVIDIA "
-            f"GPU of compute capability {needed[0]}.{needed[1]}; use backend='fallback'"
+            f"no native kernel for {call.k.dtype} on {call.q.device}: it needs Triton and an "
+            f"NVIDIA GPU of compute capability {needed[0]}.{needed[1]}; use backend='fallback'"
         )
     return "fallback"
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnbench_kernels._paged import materialized
 from attnbench_kernels._paged.call import Call, Result
-from attnbench_kernels._paged.gather import Sight, gather
+from attnbench_kernels._paged.gather import Sight, gather, gather_pages
 from attnbench_kernels._paged.rows import finish, fold, merge, row_blocks, unfold
 
 _TILE = 64  # query rows, and keys, that a block of the masked GPU kernel takes at a time
@@ -22,10 +22,9 @@ def attend(call: Call) -> Result:
     """Makes no host synchronisation, so on a GPU it gathers as far as the table reaches."""
     if not fuses(call):
         return materialized.attend(call)
-    sight = Sight.of(call)
     if call.q.is_cpu:
-        return _on_cpu(call, sight)
-    return _in_chunks(call, sight)
+        return _on_cpu(call, Sight.of(call))
+    return _by_length(call) if _suits_flash(call) else _in_chunks(call, Sight.of(call))
 
 
 def fuses(call: Call) -> bool:
@@ -35,6 +34,42 @@ def fuses(call: Call) -> bool:
     if call.q.is_cpu:
         return call.k.shape[3] == call.v.shape[3]
     return call.q.is_cuda and len(call.q) <= _MAX_GRID
+
+
+def _suits_flash(call: Call) -> bool:
+    """FlashAttention needs no mask. It fills the GPU on prefill and on grouped decode."""
+    _, width, q_heads, dim = call.q.shape
+    return (
+        (width > _TILE or (width == 1 and q_heads > call.k.shape[1]))
+        and call.q.dtype == call.k.dtype != torch.float32
+        and dim == call.v.shape[3] <= 256
+        and call.window is None  # it would read the stale keys to the window's left
+        and call.query_lengths is None
+        and not call.needs_lse
+        and torch.cuda.get_device_capability(call.q.device) >= (8, 0)
+    )
+
+
+def _by_length(call: Call) -> Result:
+    batch, width = call.q.shape[:2]
+
+    def starts(size: int) -> Tensor:
+        return torch.arange(0, batch * size + 1, size, dtype=torch.int32, device=call.q.device)
+
+    out, *_ = torch.ops.aten._flash_attention_forward(
+        call.q.contiguous().flatten(0, 1),
+        *gather_pages(call),
+        cum_seq_q=starts(width),
+        cum_seq_k=starts(call.capacity),
+        max_q=width,
+        max_k=call.capacity,
+        dropout_p=0.0,
+        is_causal=True,  # aligned to the end of the keys
+        return_debug_mask=False,
+        scale=call.scale,
+        seqused_k=call.lengths.contiguous(),
+    )
+    return out.reshape(call.q.shape).contiguous(), None
 
 
 def _bias(hidden: Tensor, group: int, dtype: torch.dtype) -> Tensor:

@@ -30,11 +30,10 @@ class Sight:
         else:
             used = call.query_lengths[:, None]
             rows = (lengths - used + index).masked_fill_(index >= used, -1)
-        span = min(call.capacity, int(lengths.max())) if lengths.is_cpu else call.capacity
+        span = min(call.reach, int(lengths.max())) if lengths.is_cpu else call.reach
         first: Tensor | int = 0
         if call.window is not None:
             first = (rows[:, :1] - (call.window - 1)).clamp_(min=0)
-            span = min(span, call.window + width - 1)
         return cls(rows, first, lengths - 1, max(span, 1), call.window)
 
     def keys(self, start: int, stop: int) -> Tensor:
@@ -75,6 +74,15 @@ def gather(call: Call, sight: Sight, keys: Tensor, dtype: torch.dtype) -> tuple[
     if call.v_is_prefix_of_k:
         return k, k[..., : call.v.shape[3]]
     return k, read("v", call.v, call.v_scale)
+
+
+def gather_pages(call: Call) -> tuple[Tensor, Tensor]:
+    """K and V of every table entry on a GPU, as [batch * capacity, kv_heads, dim], NaN and all."""
+    pages, kv_heads = call.k.shape[:2]
+    page = call.page_table.clamp(0, pages - 1).flatten()
+    heads = torch.arange(kv_heads, device=page.device, dtype=page.dtype)[:, None]
+    k, v = (_in_wide_words(x)[page, heads].contiguous().view(x.dtype) for x in (call.k, call.v))
+    return k.flatten(1, 2).transpose(0, 1), v.flatten(1, 2).transpose(0, 1)
 
 
 def _rows(name: str, pool: Tensor, page: Tensor, slot: Tensor) -> Tensor:

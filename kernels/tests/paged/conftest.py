@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
-from attnbench_kernels import paged_attention
+from attnbench_kernels import paged_attention, paged_plan
 
 FP8 = torch.float8_e4m3fn
 
@@ -61,9 +61,10 @@ class Case:
                 out[b, i] = torch.einsum("hgj,jhd->hgd", p, v[seen]).flatten(0, 1)
         return out, lse
 
-    def check(self, **options):
+    def check(self, return_lse=True, **options):
         """Holds each row to a few roundings of q's dtype, relative to that row's own size."""
-        out, lse = self.run(return_lse=True, **options)
+        out = self.run(return_lse=return_lse, **options)
+        out, lse = out if return_lse else (out, None)
         want, want_lse = self.expected()
         exact = options.get("backend") == "reference"
         assert out.dtype == (torch.float64 if exact else self.args[0].dtype)
@@ -71,7 +72,8 @@ class Case:
         limit = 1e-12 if exact else max(4 * torch.finfo(out.dtype).eps, 2e-5)
         error = (out.cpu().double() - want).norm(dim=-1)
         assert (error <= limit * want.norm(dim=-1)).all(), (error / want.norm(dim=-1)).max()
-        torch.testing.assert_close(lse.cpu().double(), want_lse, rtol=limit, atol=limit)
+        if return_lse:
+            torch.testing.assert_close(lse.cpu().double(), want_lse, rtol=limit, atol=limit)
         return out
 
 
@@ -163,13 +165,40 @@ def device(request):
     return request.param
 
 
+def interpreted(call):
+    """The launches of a small GPU, run by Triton's interpreter into poisoned buffers."""
+    import triton
+
+    from attnbench_kernels._paged.gpu import tuning, work
+
+    found = work.describe(call, tuning.Device(4, 227 * 1024, overlaps=False))
+    q, k, v, table, lengths, used, sinks, k_scale, v_scale, ends = call.tensors
+    if not found.planned:
+        ends = None
+    elif ends is None:
+        ends = paged_plan(lengths)._ends
+    out = q.new_full((*q.shape[:3], v.shape[3]), math.nan)
+    lse = torch.full(q.shape[:3], math.nan) if call.return_lse else None
+    parts = torch.full((found.part_floats,), math.nan)
+
+    def pointer(x, dtype):
+        if not isinstance(x, torch.Tensor):
+            return torch.empty(0, dtype=dtype)  # a null pointer
+        words = {torch.int16: triton.language.int16, torch.int32: triton.language.int32}
+        return x if x.dtype == dtype else triton.reinterpret(x, words[dtype])
+
+    def run(kernel, *tensors):
+        kernel.source[kernel.grid](*map(pointer, tensors, kernel.pointers), *kernel.constants)
+
+    run(found.attend, q, k, v, out, parts, table, lengths, used, sinks, k_scale, v_scale, ends, lse)
+    if found.merge:
+        run(found.merge, out, parts, lengths, sinks, ends, lse)
+    return out, lse
+
+
 @pytest.fixture(params=["cpu", CUDA])
 def native(request, monkeypatch):
     """A device to run the native kernel on. Under TRITON_INTERPRET=1 the CPU runs Triton's."""
     if request.param == "cpu" and os.environ.get("TRITON_INTERPRET") == "1":
-        from attnbench_kernels._paged import cpu
-        from attnbench_kernels._paged.gpu import launch, tuning
-
-        small = tuning.Device(multiprocessors=4, shared_bytes=227 * 1024, overlaps=False)
-        monkeypatch.setattr(cpu, "attend", lambda call: launch.interpret(call, small))
+        monkeypatch.setattr("attnbench_kernels._paged.cpu.attend", interpreted)
     return request.param

@@ -21,6 +21,7 @@ CASES = {
     "more rows than keys": {"lengths": (2, 400), "width": 5},
     "width 16": {"lengths": (400,), "width": 16, "heads": (8, 2), "dtype": bf16},
     "several tiles of rows": {"lengths": (330, 20), "width": 13, "heads": (7, 1), "dtype": f16},
+    "prefill": {"lengths": (200, 30, 0), "width": 70, "heads": (2, 1), "dtype": f16},
     "24/4 heads of 80": {"lengths": (300,), "heads": (24, 4), "dims": (80, 80), "dtype": f16},
     "ungrouped heads of 96": {"heads": (3, 3), "dims": (96, 96), "dtype": bf16},
     "dim 8": {"dims": (8, 8), "dtype": f16},
@@ -28,8 +29,12 @@ CASES = {
     "dim 576 in f32": {"heads": (2, 1), "dims": (576, 576)},
     "unabsorbed MLA": {"lengths": (300,), "heads": (2, 2), "dims": (192, 128), "dtype": bf16},
     "absorbed MLA": {
-        **{"lengths": (300, 40), "heads": (16, 1), "dims": (576, 512), "shared": True},
-        **{"scale": 0.07, "dtype": bf16},
+        "lengths": (300, 40),
+        "heads": (16, 1),
+        "dims": (576, 512),
+        "shared": True,
+        "scale": 0.07,
+        "dtype": bf16,
     },
     "V wider than K": {"dims": (24, 72), "dtype": f16},
     "window 4 and a longer prompt": {"lengths": (30, 9), "width": 9, "window": 4},
@@ -52,13 +57,28 @@ CASES = {
     "fp8 rows that are not aligned": {"storage": "fp8", "dims": (24, 24), "dtype": f16},
     "fp8-b64": {"lengths": (400, 9), "storage": "fp8-b64", "dims": (128, 128), "dtype": f16},
     "fp8-b64 MLA": {
-        **{"lengths": (300,), "heads": (4, 1), "dims": (576, 512), "shared": True},
-        **{"storage": "fp8-b64", "dtype": bf16, "layout": "NHD"},
+        "lengths": (300,),
+        "heads": (4, 1),
+        "dims": (576, 512),
+        "shared": True,
+        "storage": "fp8-b64",
+        "dtype": bf16,
+        "layout": "NHD",
     },
     "everything at once": {
-        **{**RAGGED, "width": 5, "used": (5, 0, 2, 1, 4, 3), "heads": (6, 2), "dims": (96, 48)},
-        **{"window": 280, "sinks": True, "softcap": 2.0, "storage": "fp8-b64", "dtype": f16},
-        **{"layout": "NHD", "page": 5, "pad": 16},
+        **RAGGED,
+        "width": 5,
+        "used": (5, 0, 2, 1, 4, 3),
+        "heads": (6, 2),
+        "dims": (96, 48),
+        "window": 280,
+        "sinks": True,
+        "softcap": 2.0,
+        "storage": "fp8-b64",
+        "dtype": f16,
+        "layout": "NHD",
+        "page": 5,
+        "pad": 16,
     },
 }
 
@@ -71,4 +91,6 @@ def test_the_native_kernel_matches_the_oracle(make_case, native, name):
 @pytest.mark.parametrize("backend", ["fallback", "materialized", "reference"])
 @pytest.mark.parametrize("name", CASES)
 def test_composed_paths_match_the_oracle(make_case, device, name, backend):
-    make_case(**CASES[name]).to(device).check(backend=backend)
+    case = make_case(**CASES[name]).to(device)
+    case.check(backend=backend)
+    case.check(backend=backend, return_lse=False)

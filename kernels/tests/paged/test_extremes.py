@@ -8,6 +8,7 @@ import torch
 from attnbench_kernels import paged_attention, paged_plan
 
 FP8 = torch.float8_e4m3fn
+MANY = (*[0] * 60, 900, *[0, 0, 0, 1] * 49, 700)  # enough sequences to need a plan
 
 
 def ints(values, device):
@@ -42,19 +43,17 @@ def test_a_batch_of_65536(backend):
 
 @pytest.mark.parametrize("window", [None, 290])
 def test_native_lays_out_more_sequences_than_one_block_scans(make_case, native, window):
-    lengths = (*[0] * 100, 900, *[0, 0, 0, 1] * 39, 70)
     options = {} if window is None else {"window": window}
-    make_case(lengths=lengths, heads=(2, 1), **options).to(native).check()
+    make_case(lengths=MANY, heads=(2, 1), **options).to(native).check()
 
 
-@pytest.mark.parametrize("planned", [(700, 0, 3, 64, 330), (0, 5000, 0, 900, 1)])
+@pytest.mark.parametrize("planned", [MANY, (0, 5000, *[0] * (len(MANY) - 2))], ids=["own", "stale"])
 def test_native_is_right_with_any_plan(make_case, native, planned):
-    case = make_case(lengths=(700, 0, 3, 64, 330), width=2).to(native)
-    case.check(plan=paged_plan(ints(planned, native)))
+    make_case(lengths=MANY, heads=(2, 1)).to(native).check(plan=paged_plan(ints(planned, native)))
 
 
 def test_a_long_flat_tail_of_fp8_keys_keeps_its_weight(device):
-    """One key outweighs each of the others by e^18, past the range of f16. Only they have values."""
+    """One key, of value 0, outweighs each of the others by e^18, past the range of f16."""
     length, dim = 2**17, 128
     k = torch.zeros(2, 1, 128, dim, device=device)
     v = torch.ones_like(k)

@@ -31,8 +31,15 @@ def row_pointers(
 ) -> tl.tensor:
     """Strides count 16 bytes, which tells the compiler that rows are aligned."""
     unit: tl.constexpr = 128 // pool.dtype.element_ty.primitive_bitwidth
-    offsets = page * strides[0] + slot * strides[2]
+    offsets = page * strides[0] + slot.to(page.dtype) * strides[2]
     return pool + head.to(tl.int64) * strides[1] * unit + offsets.to(tl.int64) * unit
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    if not INTERPRETED:
+        asm: tl.constexpr = "prefetch.global.L1 [$1]; mov.b32 $0, 0;"
+        tl.inline_asm_elementwise(asm, "=r,l", [pointers], tl.int32, False, 1)
 
 
 @triton.jit
@@ -61,9 +68,13 @@ def load_rows(
 
 @triton.jit
 def _widened(words: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
-    """One e4m3 byte of each word as f16. The compiler's own code for this is three times as long."""
+    """One e4m3 byte of each word as f16. The compiler's own code is twice as long."""
     if INTERPRETED:
-        values = (words >> 8 * BYTE).to(tl.int8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
+        byte = words.to(tl.int32) >> 8 * BYTE
+        bits = ((byte & 0x80) << 8 | (byte & 0x7F) << 7).to(tl.int16)
+        values = tl.where(
+            byte & 0x7F == 0x7F, float("nan"), bits.to(tl.float16, bitcast=True) * 256
+        )
     else:
         values = tl.inline_asm_elementwise(
             _WIDEN_ODD if BYTE else _WIDEN_EVEN, "=r,r", [words], tl.float16, True, 2
@@ -110,7 +121,7 @@ def load_queries(
         mask = live[:, None] & (where[i][None, :] < DIM)
         loaded += (tl.load(rows[:, None] + where[i][None, :], mask, 0),)
     factor = 1.0
-    if OPERAND == tl.float16 and rows.dtype.element_ty == tl.bfloat16:
+    if tl.float16 == OPERAND and rows.dtype.element_ty == tl.bfloat16:
         # bf16 outranges f16. Dividing a row by its largest power of two makes it fit, exactly.
         top = tl.full(live.shape, 1e-30, tl.float32)
         for i in tl.static_range(len(where)):

@@ -25,6 +25,20 @@ def given(pointer: tl.tensor) -> tl.tensor:
     return pointer.to(tl.int64) != 0
 
 
+def divisor(value: int) -> tuple[int, int, int]:
+    """The value, with the multiplier and shift by which `divided` divides by it."""
+    shift = max(value - 1, 0).bit_length()
+    return value, triton.cdiv(2 ** (31 + shift), max(value, 1)) - 2**32, shift
+
+
+@triton.jit
+def divided(n: tl.tensor, value: tl.tensor, magic: tl.tensor, shift: tl.tensor) -> tl.tuple:
+    """Quotient and remainder for 0 <= n < 2^31. A GPU's own division takes some 25 instructions."""
+    high = tl.umulhi((2 * n).to(tl.uint32), magic.to(tl.uint32))
+    quotient = (high >> shift.to(tl.uint32)).to(tl.int32)
+    return quotient, n - quotient * value
+
+
 @triton.jit
 def granules(length: tl.tensor, reach: tl.tensor) -> tl.tensor:
     """A sequence's room on the line. An empty one takes some too: its zeros need a writer."""
@@ -39,7 +53,7 @@ def locate(
     reach: tl.tensor,
     slots: tl.tensor,
     index: tl.tensor,
-    is_sequence: tl.tensor,
+    is_sequence: tl.tensor = False,
 ) -> tl.tuple:
     """Finds sequence `index`, or else the one in which slot `index` begins.
 

@@ -1,4 +1,7 @@
-"""Tile sizes and block counts, by rule from the shape and the device."""
+"""Tile sizes and block counts, by rule from the shape and the device.
+
+The rules come from sweeps on Hopper GPUs, by graph replay over inputs that rotate past the L2.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -6,6 +9,10 @@ import torch
 from triton import cdiv, next_power_of_2
 
 from attnbench_kernels._paged.call import Call
+
+ONE_PASS_KEYS = 256  # up to this reach, a merge costs more than splitting the keys saves
+_MOST_PARTS = 128  # that the merge reads at once
+_MOST_INVARIANT_LANES = 64  # every sequence of a batch pays for each lane
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,12 +27,13 @@ class Tiling:
     rows: int
     keys: int
     warps: int
-    stages: int
+    stages: int  # the table lookup takes half of them: 5 keep two tiles in flight, and 3 one
     blocks: int  # per multiprocessor
-    columns: int = 64
-    page: int = 0
+    columns: int = 64  # of a chunk: one cache line, so that a thread addresses few rows
+    touch: int = 1
 
     def smaller(self) -> "Tiling":
+        """What to try where this needs more shared memory than the device has."""
         if self.keys > 16:
             return replace(self, keys=self.keys // 2)
         if self.stages > 1:
@@ -38,41 +46,58 @@ class MergeTiling:
     parts: int
     rows: int
     columns: int
-    warps: int = 4
+    warps: int = 1  # so that no reduction needs a barrier
 
 
 def tiling(call: Call, operand: torch.dtype, device: Device) -> Tiling:
-    _, width, q_heads, qk_dim = call.q.shape
-    rows = 16 if call.invariant else width * q_heads // call.k.shape[1]
+    """In the invariant mode it depends on neither the batch nor the width."""
+    batch, width, q_heads, qk_dim = call.q.shape
     v_dim = call.v.shape[3]
-    most_rows = (
-        16 if operand == torch.float32 or call.k.element_size() == 1 else 64 if v_dim <= 256 else 32
-    )
-    rows = min(max(next_power_of_2(rows), 16), most_rows)
+    rows = 16 if call.invariant else max(16, next_power_of_2(width * q_heads // call.k.shape[1]))
     values = qk_dim + (0 if call.v_is_prefix_of_k else v_dim)
-    key_bytes = values * max(call.k.element_size(), operand.itemsize)
-    keys = min(128, max(16, next_power_of_2(device.shared_bytes // 3 // key_bytes + 1) // 2))
+    # Two tiles in flight fill up to two thirds of the shared memory.
+    fitting = device.shared_bytes // 3 // (values * operand.itemsize)
+    keys = min(128, max(16, next_power_of_2(fitting + 1) // 2))
     if operand == torch.float32:
-        return Tiling(rows, max(16, min(keys // 2, 64)), 4, 3, 2)
-    if call.k.element_size() == 1 and rows == 16 and values <= 256:
-        return Tiling(rows, 32, 1, 5, 8)
-    return Tiling(rows, keys // 2 if rows == 64 else keys, 4 if rows * v_dim <= 8192 else 8, 5, 1)
+        return Tiling(16, max(16, keys // 2), warps=4, stages=3, blocks=2)
+    if call.k.element_size() == 1:
+        if values > 256:
+            return Tiling(16, keys, warps=4, stages=5, blocks=2, columns=128)
+        if rows > 16 and not call.block_scaled:
+            return Tiling(32, keys, warps=4, stages=5, blocks=2, columns=128)
+        # Widening fp8 is work enough that warps do best when they never wait for each other.
+        return Tiling(16, 32, warps=1, stages=5, blocks=8, columns=128)
+
+    rows = min(rows, 64 if v_dim <= 128 else 32)  # the sums must fit in registers
+    # In a batch, a second block works while the first changes sequence. A lone sequence gains
+    # more from having half as many parts to merge.
+    alone = batch == 1 and not call.invariant
+    if keys < 64 or (alone and rows == 16):
+        return Tiling(rows, keys, warps=4, stages=5, blocks=1)
+    return Tiling(rows, keys // 2, warps=4, stages=5, blocks=1 if alone and rows == 64 else 2)
+
+
+def slots(call: Call, tiles: Tiling, device: Device) -> int:
+    """Into how many parts to cut the batch's keys, or in the invariant mode each sequence's."""
+    batch, width, q_heads, _ = call.q.shape
+    kv_heads = call.k.shape[1]
+    if call.invariant:
+        # Enough for a lone sequence to put four warps on each multiprocessor.
+        lanes = device.multiprocessors * 4 // (tiles.warps * kv_heads)
+        return max(1, min(lanes, _MOST_INVARIANT_LANES))
+    if call.reach <= ONE_PASS_KEYS:
+        return 1
+    blocks_per_slot = kv_heads * cdiv(width * q_heads // kv_heads, tiles.rows)
+    resident = max(1, device.multiprocessors * tiles.blocks // blocks_per_slot)
+    if batch == 1 and resident > _MOST_PARTS:
+        resident -= resident % _MOST_PARTS
+    return min(resident, batch * cdiv(call.reach, tiles.keys))
 
 
 def merge_tiling(parts: int) -> MergeTiling:
+    """For about this many parts of a sequence; the merge loops where there are more."""
     if parts <= 4:
-        return MergeTiling(4, 8, 128)
-    return MergeTiling(32, 1, 128) if parts <= 32 else MergeTiling(256, 1, 32)
-
-
-ONE_PASS_KEYS = 256
-
-
-def slots(call: Call, tiles: Tiling, reach: int, device: Device) -> int:
-    batch, width, q_heads, _ = call.q.shape
-    kv_heads = call.k.shape[1]
-    row_tiles = 1 if call.invariant else cdiv(width * q_heads // kv_heads, tiles.rows)
-    fit = max(1, device.multiprocessors * tiles.blocks // (kv_heads * row_tiles))
-    if call.invariant:
-        return min(fit, 32)
-    return 1 if reach <= ONE_PASS_KEYS else min(fit, batch * cdiv(reach, tiles.keys))
+        return MergeTiling(parts=4, rows=2, columns=128)
+    if parts <= 64:
+        return MergeTiling(parts=32, rows=1, columns=32)
+    return MergeTiling(parts=_MOST_PARTS, rows=1, columns=8)
