@@ -31,7 +31,7 @@ class Family:
     scale: float | None = None
 
 
-def _family(pattern: Pattern = Pattern.FULL, **defaults: Any) -> Family:
+def _family(pattern: Pattern = Pattern.FULL, /, **defaults: Any) -> Family:
     return Family(pattern, defaults)
 
 
@@ -58,16 +58,21 @@ NESTED_SIZES = {
 _GEMMA = {"head_dim": 256, "num_key_value_heads": 4}
 _GEMMA_2_3 = {**_GEMMA, "sliding_window": 4096, "query_pre_attn_scalar": 256}
 _GEMMA_4 = {**_GEMMA, "sliding_window_pattern": 6, "global_head_dim": 512}
-_QWEN = {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
+_QWEN: dict[str, Any] = {
+    "use_sliding_window": False,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
 _QWEN_LINEAR = {"head_dim": 256, "full_attention_interval": 4}
 _EVERY_FOURTH = {"sliding_window": 4096, "sliding_window_pattern": 4}
-_PLAIN = ("llama", "phi", "gpt2", "gptj", "gpt_neox", "opt", "cohere", "stablelm", "smollm3")
+_PLAIN = ("llama", "phi", "gpt2", "gptj", "gpt_neox", "opt", "cohere", "stablelm")
 
 FAMILIES: dict[str, Family] = {
     **dict.fromkeys((*_PLAIN, "olmo", "olmo2", "olmoe"), Family()),
     **dict.fromkeys(("granite", "granitemoe"), _family(attention_multiplier=1.0)),
     **dict.fromkeys(("glm", "glm4"), _family(head_dim=128, num_key_value_heads=2)),
     **dict.fromkeys(("minimax_m2", "seed_oss"), _family(head_dim=128, num_key_value_heads=8)),
+    "smollm3": _family(num_key_value_heads=4),
     "glm4_moe": _family(num_key_value_heads=8),
     "gpt_bigcode": _family(multi_query=True),
     "gemma": _family(head_dim=256, num_key_value_heads=16),
@@ -99,7 +104,11 @@ FAMILIES: dict[str, Family] = {
     "ministral3": _family(Pattern.SLIDING, num_key_value_heads=8, head_dim=128),
     "phi3": Family(Pattern.SLIDING),
     "starcoder2": _family(Pattern.SLIDING, num_key_value_heads=2),
-    **dict.fromkeys(("qwen2", "qwen2_vl", "qwen2_5_vl"), Family(Pattern.SLIDING_TAIL, _QWEN)),
+    "qwen2": Family(Pattern.SLIDING_TAIL, _QWEN),
+    **dict.fromkeys(
+        ("qwen2_vl", "qwen2_5_vl"),
+        Family(Pattern.SLIDING_TAIL, _QWEN | {"num_key_value_heads": 8, "max_window_layers": 80}),
+    ),
     "qwen2_moe": _family(**_QWEN),
     "qwen3": _family(Pattern.SLIDING_TAIL, **_QWEN, head_dim=128),
     "qwen3_moe": _family(Pattern.SLIDING, **_QWEN, num_key_value_heads=4),

@@ -38,7 +38,10 @@ class Fields:
                 raise ValueError(f"{name} is missing")
             return default
         if not _is_number(value) or value % 1 or not minimum <= value < _LARGEST_COUNT:
-            raise ValueError(f"{name} must be a whole number from {minimum} up, not {value!r:.40}")
+            kind = "the text " if isinstance(value, str) else ""
+            raise ValueError(
+                f"{name} must be a whole number from {minimum} up, not {kind}{value!r:.40}"
+            )
         return int(value)
 
     def number(self, name: str) -> float | None:

@@ -73,9 +73,12 @@ def _parse(path: Path) -> object:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
+        if not text.strip():
+            raise ValueError("it is empty; download the config again") from None
+        near = text[max(error.pos - 20, 0) : error.pos + 20]
         raise ValueError(
-            f"it is not JSON ({error.msg} at line {error.lineno}, column {error.colno}); "
-            "give the model's config.json"
+            f"it is not JSON at line {error.lineno}, near {near!r}; "
+            "give the model's config.json, with no comments or trailing commas"
         ) from None
     except RecursionError:
         raise ValueError("it nests too deeply to be a model's config") from None

@@ -50,8 +50,13 @@ def layout(
         case = checks.Case.of(layer, lengths=(context,) * batch, width=width, storage=storage)
         source = PagedArms(case, device)
     elif work in sparse:
-        cell: dict[str, Any] = {**sparse[work], "storage": storage, "batch": batch}
-        source = _sparse.SparseArms(_sparse.SparseCase(**cell | {"context": context}), device)
+        cell: dict[str, Any] = {
+            **sparse[work],
+            "storage": storage,
+            "batch": batch,
+            "context": context,
+        }
+        source = _sparse.SparseArms(_sparse.SparseCase(**cell), device)
     else:
         raise attnbench.InputError(f"work is {work!r}; use dense-decode, {', '.join(sparse)}")
 

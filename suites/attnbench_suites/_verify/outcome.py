@@ -37,9 +37,10 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Failure:
-    """The smallest failing input found."""
+    """The failing input to show."""
 
     case: Case
     outcome: Outcome
-    after: tuple[Case, ...] = ()  # calls that must come first; without them it passes
+    after: tuple[Case, ...] = ()  # calls that must come first
+    shrunk: bool = False
     repeatable: bool = True

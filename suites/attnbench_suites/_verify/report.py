@@ -114,7 +114,7 @@ def _reasons(findings: Findings, status: Status) -> Iterator[str]:
 
 
 def _failure(failure: Failure, how: Invocation) -> Iterator[str]:
-    yield "The smallest failing input found:"
+    yield "The smallest failing input found:" if failure.shrunk else "A failing input:"
     for name, text in _facts(failure.case):
         yield f"  {name:<12}{text}"
     yield f"  {failure.outcome.status:<12}{failure.outcome.detail}"
@@ -123,7 +123,7 @@ def _failure(failure: Failure, how: Invocation) -> Iterator[str]:
     if not failure.repeatable:
         yield "It did not fail again in a fresh process: look for a race or unwritten memory."
     elif failure.after:
-        yield "It fails after other calls: look for state that is kept between them."
+        yield "It failed after other calls. If it passes alone, look for state kept between them."
     command = ["attnbench", "verify", how.target, "--device", how.device]
     if len(failure.after) > _MOST_EARLIER:
         command += how.options

@@ -45,7 +45,7 @@ def verify(
     """Runs the matrix: over a model's layers, or over all shapes where there are none."""
     run = _Run(sandbox, console)
     with console.status("finding what the kernel accepts") as status:
-        for layer in layers or [None]:
+        for layer in layers or (None,):
             planned = _plan(run, layer, scope)
             for done, trial in enumerate(planned):
                 status.update(f"{trial.group}: case {done + 1} of {len(planned)}")
@@ -151,7 +151,8 @@ class _Narrowing:
         if not alone:
             return self._with_history()
         small = shrink(alone.case, self._fails, keep_shape)
-        return (self._afresh((), small) if small != alone.case else None) or alone
+        confirmed = self._afresh((), small) if small != alone.case else None
+        return replace(confirmed or alone, shrunk=True)
 
     def _with_history(self) -> Failure:
         """It passes alone, so it keeps state between calls or is not deterministic."""

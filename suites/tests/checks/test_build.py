@@ -23,7 +23,7 @@ def test_the_reference_is_the_definition():
             slot = table[b, j // 16], head // 2, j % 16
             weight = math.exp(9 * math.tanh(q[b, row, head].double() @ k[slot].double() / 4 / 9))
             total, weighted = total + weight, weighted + weight * v[slot].double()
-        torch.testing.assert_close(out[b, row, head], weighted / total, rtol=1e-10, atol=1e-12)
+        assert torch.allclose(out[b, row, head], weighted / total, rtol=1e-10, atol=1e-12)
         assert lse[b, row, head].item() == pytest.approx(math.log(total), abs=1e-10)
 
 

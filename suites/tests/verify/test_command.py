@@ -3,6 +3,7 @@
 import csv
 import importlib.metadata
 import shlex
+from pathlib import Path
 
 import pytest
 import typer
@@ -116,12 +117,15 @@ def test_a_fault_that_needs_an_earlier_call_is_reproduced_with_it(target, only):
     assert reproduce(text)[0] == 1
 
 
-def test_a_triton_kernel_runs_in_the_interpreter(target, only):
+def test_an_autotuned_triton_kernel_runs_in_the_interpreter(target, only, tmp_path):
     pytest.importorskip("triton")
     if importlib.metadata.version("triton").startswith("3.6"):
         pytest.skip("Triton 3.6's interpreter fails with current NumPy")
     only("empty")
-    status, text = run(target("triton_decode.py:attend"), "--model", "1/1x16+window9")
+    tuning = "@triton.autotune([triton.Config({'KEYS': n}) for n in (16, 64)], key=[])\n@triton.jit"
+    source = Path(target("triton_decode.py")).read_text().replace("KEYS=64, ", "")
+    (tmp_path / "tuned.py").write_text(source.replace("@triton.jit", tuning))
+    status, text = run(f"{tmp_path}/tuned.py:attend", "--model", "1/1x16+window9")
     assert status == 0
     assert "ran in Triton's interpreter" in text
 
