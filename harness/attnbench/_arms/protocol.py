@@ -122,7 +122,7 @@ class Lineup:
     exclusive: bool = False  # they cannot coexist, so they open and close in turn
     same_path: bool = False  # they are meant to take one path
     require: Identity | None = None
-    guests: frozenset[str] = frozenset()  # arms that the user added, which `require` does not bind
+    guests: frozenset[str] = frozenset()  # added by the user: always run, not bound by `require`
     seeded: bool = True  # inputs follow the run's seed; if not, every run must give the same ids
 
 

@@ -125,7 +125,8 @@ def _baselines(lineup: Lineup, plan: Plan) -> dict[str, str]:
     """The arms that the plan selects, each with its baseline. Baselines come first."""
     twins = set(lineup.twins.values())
     offered = [recipe.name for recipe in lineup.recipes if recipe.name not in twins]
-    chosen = list(dict.fromkeys(filter(None, (plan.baseline, *(plan.arms or offered)))))
+    guests = filter(lineup.guests.__contains__, offered)
+    chosen = list(dict.fromkeys(filter(None, (plan.baseline, *(plan.arms or offered), *guests))))
     for name in chosen:
         if name not in offered:
             raise unknown("arm", name, offered)

@@ -141,7 +141,7 @@ def test_a_users_kernel_joins_as_an_arm(user):
         def open_to_all():
             return attnbench.Comparison({"a": taking(1.0)}, adapt=lambda f: taking(f()))
         """,
-        *("--kernel", "mine=mine.py:kernel"),
+        *("--kernel", "mine=mine.py:kernel", "--arms", "a"),
     )
     assert ran.column("speedup")["mine"] == "2"
 
