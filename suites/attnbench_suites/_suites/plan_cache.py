@@ -27,13 +27,14 @@ ARMS = {
     "ops": partial(PlanCache, ops_max_queries=sys.maxsize),
 }
 DRAFTER = {_models.Shape(16, 8, 128): 5}  # its shape, and its layers
+CONTEXT = {"cuda": 4096, "cpu": 1024}
 
 
 @attnbench.suite(
     model=["laguna-xs"],
     measure=["rounds", "padding"],
     # At 256 a sliding window is still filling, so every shape class crosses the edge.
-    context=lambda measure: [256, 4096] if measure == "rounds" else [4096],
+    context=lambda measure, device: [256] * (measure == "rounds") + [CONTEXT[device]],
     width=lambda context: [4] if context == 256 else [2, 4, 8, 16],
     rounds=[6],
 )
