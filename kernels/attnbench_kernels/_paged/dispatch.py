@@ -74,7 +74,8 @@ def _signature(
     tensors: tuple[Any, ...], options: tuple[Any, ...], backend: str | None
 ) -> tuple[tuple[Any, ...], list[int]]:
     """All that validation and a launch depend on, and the tensors' addresses."""
-    facts, addresses = [options, backend], []
+    facts: list[Any] = [options, backend]
+    addresses = []
     for x in tensors:
         if x is not None and isinstance(x, Tensor):
             address = x.data_ptr()

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from attnbench_kernels._paged.call import Call, Result
 from attnbench_kernels._paged.gather import Sight, gather
@@ -25,7 +26,8 @@ def attend(call: Call) -> Result:
     with_lse = replace(call, return_lse=True)
     parts = []
     for rows in row_blocks(call, batch * q_heads * min(step, span)):
-        outs, lses = [], []
+        outs: list[Tensor] = []
+        lses: list[Tensor] = []
         for start in range(0, span, step):
             keys = sight.keys(start, min(start + step, span))
             k, v = gather(call, sight, keys, torch.float64)

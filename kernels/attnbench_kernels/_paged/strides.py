@@ -1,6 +1,7 @@
 """Which views the native kernels read in place."""
 
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
@@ -20,7 +21,7 @@ def readable(call: Call) -> Call:
 
     Only copies of K and V are counted, since the others are small.
     """
-    copies = {}
+    copies: dict[str, Any] = {}
     for name in ("q", "k", "v", "page_table", "lengths", "query_lengths", "sinks"):
         x = getattr(call, name)
         if x is not None and not _in_place(x):

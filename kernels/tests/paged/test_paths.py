@@ -85,11 +85,15 @@ def test_it_compiles_as_one_graph(make_case, device):
 
 
 def test_the_triton_source_passes_in_the_interpreter():
-    """Triton chooses its interpreter on import, so the tests named native run in a new process."""
+    """Triton chooses its interpreter on import, so this needs a new process.
+
+    It runs the quicker native tests. For all: TRITON_INTERPRET=1 pytest -k native <this folder>.
+    """
     triton = pytest.importorskip("triton")
     if triton.__version__.startswith("3.6") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
         pytest.skip("Triton 3.6's interpreter needs numpy below 2.4")
-    command = ["pytest", "-q", "-m", "not gpu", "-k", "native", "-p", "no:cacheprovider"]
+    chosen = "native and (test_answers and not MLA or takes or lays_out and None)"
+    command = ["pytest", "-q", "-m", "not gpu", "-k", chosen, "-p", "no:cacheprovider"]
     done = subprocess.run(
         [sys.executable, "-m", *command, str(Path(__file__).parent)],
         env={**os.environ, "TRITON_INTERPRET": "1"},

@@ -1,5 +1,8 @@
 """The first pass: a block attends one KV head's query rows to its part of the keys."""
 
+# Triton's tuples grow as the kernel is unrolled.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -25,8 +28,8 @@ def paged_attend(
     kv_heads: int, heads_magic: int, heads_shift: int,
     row_tiles: int, tiles_magic: int, tiles_shift: int,
     lanes: int, lanes_magic: int, lanes_shift: int,
-    batch: int, width: int, capacity: int, window: int, reach: int, slots: int, part_rows: int,
-    scale: float, softcap: float, v_factor: float,
+    batch: int, width: int, capacity: int, window: int, reach: int, slots: int,
+    part_rows: tl.tensor, scale: float, softcap: float, v_factor: float,
     QK_DIM: tl.constexpr, V_DIM: tl.constexpr, K_CHUNKS: tl.constexpr, V_CHUNKS: tl.constexpr,
     V_IN_K: tl.constexpr, OPERAND: tl.constexpr, INDEX: tl.constexpr, BLOCK_SCALED: tl.constexpr,
     CAPPED: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, STAGES: tl.constexpr,

@@ -62,7 +62,7 @@ class Launch:
 
 @cache
 def _device(index: int) -> Device:
-    found = torch.cuda.get_device_properties(index)
+    found: Any = torch.cuda.get_device_properties(index)
     return Device(
         found.multi_processor_count, found.shared_memory_per_block_optin, found.major >= 9
     )

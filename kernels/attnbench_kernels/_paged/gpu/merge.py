@@ -12,7 +12,7 @@ def paged_merge(
     out: tl.tensor, parts: tl.tensor,
     lengths: tl.tensor, sinks: tl.tensor, ends: tl.tensor, lse: tl.tensor,
     batch: int, rows: int, q_heads: int, dim_eighths: int, capacity: int, reach: int,
-    slots: int, lanes: int, part_rows: int,
+    slots: int, lanes: int, part_rows: tl.tensor,
     PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A block takes some rows and columns of one sequence.

@@ -5,6 +5,9 @@ words, which tensor cores can transpose on the way from shared memory and bytes 
 becomes two pieces: its even values and its odd ones. Any other chunk is one piece.
 """
 
+# Triton's tuples grow as the kernel is unrolled.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 

@@ -1,5 +1,8 @@
 """The online softmax over one tile of keys, and its ending. Scores are logarithms to base 2."""
 
+# Triton's tuples grow as the kernel is unrolled.
+# mypy: disable-error-code="assignment"
+
 import math
 
 import triton
