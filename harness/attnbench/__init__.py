@@ -12,6 +12,7 @@ from attnbench._declare.suite import suite
 from attnbench._model.errors import InputError, Unsupported
 from attnbench._model.metric import Metric
 from attnbench._model.quantities import parse_count
+from attnbench._report.frames import load
 
 __all__ = [
     "Call",
@@ -23,6 +24,7 @@ __all__ = [
     "Result",
     "Unsupported",
     "Workload",
+    "load",
     "load_function",
     "once",
     "parse_count",

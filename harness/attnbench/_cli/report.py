@@ -1,0 +1,78 @@
+"""`attnbench report`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from attnbench._model.errors import Exit, InputError, unknown
+
+_MOST_LISTED = 20
+
+
+def report(
+    records: Annotated[
+        list[Path], typer.Argument(metavar="RECORD...", help="Records, or folders of them.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Write the report here.")] = Path(
+        "reports"
+    ),
+    lang: Annotated[
+        str, typer.Option(metavar="LIST", help="The technical report's languages.")
+    ] = "en,ko",
+    notes: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Your own markdown; NAME.ko.md is for Korean alone."),
+    ] = None,
+    criteria: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Show these criteria; repeatable.")
+    ] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Write nothing, and exit 1 if --out is stale.")
+    ] = False,
+) -> None:
+    """Turn records into markdown pages, figures, an HTML page and a technical report."""
+    from attnbench._gate.criteria import read_criteria
+    from attnbench._report.catalogue import catalogue
+    from attnbench._report.figures.gallery import gallery
+    from attnbench._report.folder import Folder
+    from attnbench._report.pages import LANGUAGES, render
+    from attnbench._show.terminal import console, say
+    from attnbench._show.words import plural
+
+    folder = Folder(out)
+    texts = _notes(notes or (), lang, LANGUAGES)
+    wanted = [read_criteria(path) for path in criteria or ()]
+    suites = catalogue(records)
+    files = render(suites, gallery(suites, folder.own if check else None), texts, wanted)
+    if not check:
+        folder.write(files)
+        count = plural(sum(len(suite.entries) for suite in suites), "record")
+        say(console(), f"Reported {count}: see {out / 'README.md'} or {out / 'index.html'}")
+    elif changes := folder.stale(files):
+        more = [f"and {len(changes) - _MOST_LISTED} more"] * (len(changes) > _MOST_LISTED)
+        opening = f"{out} is stale. Run this command without --check, and commit the result."
+        say(console(), "\n  ".join([opening, *changes[:_MOST_LISTED], *more]))
+        raise typer.Exit(Exit.WRONG)
+    else:
+        say(console(), f"{out} is up to date.")
+
+
+def _notes(paths: Sequence[Path], lang: str, known: Sequence[str]) -> dict[str, str]:
+    """Each wanted language's notes: the files named for it, or else those named for none."""
+    from attnbench._text import read_text
+
+    wanted = [name.strip().lower() for name in lang.split(",") if name.strip()]
+    if not wanted:
+        raise InputError(f"--lang names no language; use {' or '.join(known)}, or both")
+    for name in wanted:
+        if name not in known:
+            raise unknown("language", name, known)
+    texts: dict[str, list[str]] = {}
+    for path in paths:
+        tag = Path(path.stem).suffix[1:].lower()
+        texts.setdefault(tag if tag in known else "", []).append(read_text(path).strip())
+    # A lone file serves both languages, so that no report silently lacks the notes.
+    fallback = texts.get("") or next(iter(texts.values()), [])
+    return {name: "\n\n".join(texts.get(name, fallback)) for name in known if name in wanted}

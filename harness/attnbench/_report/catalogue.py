@@ -1,0 +1,113 @@
+"""The records of a report: named, judged, and sorted into suites."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from attnbench._gate.arms import JudgedRecord
+from attnbench._judge.summary import grouped
+from attnbench._model.record import Meta, Record
+from attnbench._model.row import Row
+from attnbench._record.read import find_records, read_record
+
+_LONGEST_SLUG = 60
+
+
+class Names:
+    """Hands out names that differ from each other, on file systems that ignore case too."""
+
+    def __init__(self, *taken: str) -> None:
+        self._uses = dict.fromkeys(taken, 1)
+
+    def unique(self, wanted: str) -> str:
+        name, key = wanted, wanted.casefold()
+        while name.casefold() in self._uses:
+            self._uses[key] += 1
+            name = f"{wanted}-{self._uses[key]}"
+        self._uses[name.casefold()] = 1
+        return name
+
+    def slug(self, text: str) -> str:
+        """A name that is safe in a path, a link and an HTML id."""
+        words = re.sub(r"[^a-z0-9]+", "-", text.lower())[:_LONGEST_SLUG]
+        return self.unique(words.strip("-") or "unnamed")
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """One record in a report."""
+
+    slug: str
+    judged: JudgedRecord
+
+    @property
+    def name(self) -> str:
+        return self.judged.name
+
+    @property
+    def meta(self) -> Meta:
+        return self.judged.record.meta
+
+    @cached_property
+    def device(self) -> str:
+        names = [device.name for device in self.meta.devices]
+        names = names or [run.device for run in self.judged.record.runs]
+        return ", ".join(sorted(set(filter(None, names))))
+
+    @property
+    def on_gpu(self) -> bool:
+        return any("driver" in device.details for device in self.meta.devices)
+
+    @cached_property
+    def heads(self) -> list[Row]:
+        """Each arm's main row. Separate trials have none, as only their tables' totals matter."""
+        return [] if self.meta.plan.separate else [arm.head for arm in self.judged.arms()]
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    slug: str
+    entries: tuple[Entry, ...]  # the oldest first
+    current: tuple[Entry, ...]
+
+    @property
+    def question(self) -> str:
+        return self.entries[-1].meta.question
+
+
+def read_all(paths: Iterable[Path]) -> dict[str, Record]:
+    """Records by their folders' names, the oldest first, however the paths were spelt."""
+    folders = {folder.resolve(): folder for path in paths for folder in find_records(path)}
+    found = [(place.name, read_record(folders[place])) for place in sorted(folders)]
+    found.sort(key=lambda pair: (pair[1].meta.created, pair[0]))
+    names = Names()
+    return {names.unique(name): record for name, record in found}
+
+
+def catalogue(paths: Iterable[Path]) -> list[Suite]:
+    slugs, pages = Names(), Names("readme")
+    entries = [
+        Entry(slugs.slug(name), JudgedRecord.of(name, record))
+        for name, record in read_all(paths).items()
+    ]
+    suites = grouped(entries, lambda entry: entry.meta.plan.suite)
+    return [
+        Suite(name, pages.slug(name), tuple(suites[name]), _current(suites[name]))
+        for name in sorted(suites)
+    ]
+
+
+def _current(entries: Sequence[Entry]) -> tuple[Entry, ...]:
+    """A record is current until newer, complete ones measure all of its arms on its device."""
+    covered: set[object] = set()
+    current = []
+    for entry in reversed(entries):
+        held = {(entry.device, arm.head.cell, arm.name) for arm in entry.judged.arms()}
+        if not held or not held <= covered:
+            current.append(entry)
+        if entry.meta.complete:
+            covered |= held
+    return tuple(sorted(current, key=lambda entry: (not entry.on_gpu, entry.name)))

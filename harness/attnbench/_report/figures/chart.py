@@ -1,0 +1,88 @@
+"""A figure as plain data, which says all that is drawn and nothing of how."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple, TypeVar
+
+_T = TypeVar("_T")
+
+MOST_PANELS = 6
+MOST_ARMS = 8  # as many as the palette tells apart
+MOST_POINTS = 60  # of a line
+_LARGEST = 1e30  # a log axis overflows well before a float does
+
+
+class Form(StrEnum):
+    BANDS = "bands"  # lines, with low to high shaded
+    INTERVALS = "intervals"  # lines, with low to high as bars
+    DOTS = "dots"  # a row to each y, with low to high as a bar along x
+    SCATTER = "scatter"
+    TILES = "tiles"
+
+
+class Point(NamedTuple):
+    x: float
+    y: float
+    low: float
+    high: float
+    text: str = ""  # on a tile, whose colour is `low`
+
+
+def point(x: float, y: float, low: float = 0, high: float = 0, text: str = "") -> Point:
+    """Rounded, so that a library's last bit does not make a figure stale."""
+    x, y, low, high = (float(f"{max(-_LARGEST, min(v, _LARGEST)):.5g}") for v in (x, y, low, high))
+    return Point(x, y, low, high, text)
+
+
+class Role(StrEnum):
+    ARM = "arm"
+    LIMIT = "limit"
+    BEST = "best"
+    TIE = "tie"
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    points: tuple[Point, ...]
+    tone: int = 0  # an arm keeps its colour and marker in all of a record's figures
+    role: Role = Role.ARM
+
+
+@dataclass(frozen=True)
+class Scale:
+    label: str = ""
+    log: bool = False  # where all values are positive
+    ticks: tuple[tuple[float, str], ...] = ()
+    guide: float | None = None  # a reference line
+
+
+@dataclass(frozen=True)
+class Panel:
+    form: Form
+    title: str
+    x: Scale
+    y: Scale
+    series: tuple[Series, ...]
+
+
+@dataclass(frozen=True)
+class Chart:
+    kind: str  # names its file and its caption
+    panels: tuple[Panel, ...]
+    partial: bool = False  # some cells, arms or runs had no room
+
+
+class Room:
+    """Thins what would not fit in a figure, and remembers having done so."""
+
+    def __init__(self) -> None:
+        self.exceeded = False
+
+    def fit(self, items: Sequence[_T], most: int) -> list[_T]:
+        """Evenly spaced, with the first and the last."""
+        if len(items) <= most:
+            return list(items)
+        self.exceeded = True
+        return [items[index * (len(items) - 1) // (most - 1)] for index in range(most)]

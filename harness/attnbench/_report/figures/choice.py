@@ -1,0 +1,258 @@
+"""The figures that suit a record, chosen by its axes and metrics."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from statistics import median
+
+from attnbench._judge.summary import grouped
+from attnbench._model.cell import Cell, show
+from attnbench._model.metric import TIME, Metric
+from attnbench._model.row import Row, Verdict
+from attnbench._report.catalogue import Entry
+from attnbench._report.contrasts import CONTEXT, WIDTH, along, best_width, without
+from attnbench._report.figures.chart import (
+    MOST_ARMS,
+    MOST_PANELS,
+    MOST_POINTS,
+    Chart,
+    Form,
+    Panel,
+    Point,
+    Role,
+    Room,
+    Scale,
+    Series,
+    point,
+)
+from attnbench._show.tables import heading, split_axes
+from attnbench._show.words import ratio
+
+_MOST_DOTS, _MOST_TILES, _MOST_RUNS = 48, 10, 240
+_MEMORY_UNITS = ("MiB", "GiB", "MB", "GB")
+_QUALITY = re.compile("divergence|perplexity|agreement|accuracy|retrieval|error")
+_SPEEDUP = Scale("speedup (× baseline)", log=True, guide=1)
+
+
+def charts(entry: Entry) -> Iterator[Chart]:
+    """The most telling first."""
+    view = _View(entry)
+    makers = {
+        "width": view.width,
+        "speedup": view.speedup,
+        "sweep": view.sweep,
+        "heat": view.heat,
+        "plans": view.plans,
+        "memory": view.memory,
+        "values": view.values,
+        "runs": view.runs,
+    }
+    # These two stand in where the sweep has no better figure.
+    needless = {"speedup": {"width"}, "values": {"width", "speedup", "sweep"}}
+    made: set[str] = set()
+    for kind, make in makers.items():
+        view.room = Room()
+        view.room.exceeded = view.crowded
+        if not made & needless.get(kind, set()) and (panels := tuple(make())):
+            made.add(kind)
+            yield Chart(kind, panels, view.room.exceeded)
+
+
+def spread_at(x: float, row: Row) -> Point:
+    return point(x, row.median or 0, row.min or 0, row.max or 0)
+
+
+def _speedup_at(x: float, row: Row) -> Point:
+    assert row.speedup
+    return point(x, row.speedup.estimate, row.speedup.low, row.speedup.high)
+
+
+def _on(axis: str, row: Row) -> float:
+    return float(row.cell.values[axis])
+
+
+class _View:
+    """A record's sound arms. A wrong answer's time is no result, so it is never drawn."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry, self.room = entry, Room()
+        arms = [arm for arm in entry.judged.arms() if arm.sound] if entry.heads else []
+        names = list(dict.fromkeys(arm.name for arm in arms))
+        self.tones = {name: tone for tone, name in enumerate(names[:MOST_ARMS])}
+        self.crowded = len(names) > MOST_ARMS
+        self.arms = [arm for arm in arms if arm.name in self.tones]
+        self.heads = [arm.head for arm in self.arms]
+        self.compared = [row for row in self.heads if row.speedup]
+        self.axes, fixed = split_axes(self.heads)
+        self.fixed = fixed.values
+
+    def sweep(self) -> Iterator[Panel]:
+        """The main metric against the context, or else against another numeric axis."""
+        swept = (
+            a for a in sorted(self.axes, key=CONTEXT.__ne__) if a != WIDTH or not self.compared
+        )
+        if not (axis := next((a for a in swept if along(self.heads, a)), "")):
+            return
+        groups = [
+            (rest, metric, own)
+            for rest, rows in along(self.heads, axis).items()
+            for metric, own in _by_metric(rows)
+        ]
+        for rest, metric, rows in self.room.fit(groups, MOST_PANELS):
+            rows = self._thinned(rows, axis, MOST_POINTS)
+            series = self._series(rows, lambda row: spread_at(_on(axis, row), row))
+            series += self._read_limit(rows, axis) if metric == TIME else ()
+            y = Scale(heading(metric), log=metric.better == "lower")
+            yield Panel(Form.BANDS, self._title(rest), _scale(axis, rows), y, series)
+
+    def _read_limit(self, rows: Sequence[Row], axis: str) -> tuple[Series, ...]:
+        """The time that the device needs to read the fewest bytes that any arm declares."""
+        rates = {device.name: device.read_rate for device in self.entry.meta.devices}
+        least: dict[float, float] = {}
+        for row in rows:
+            size = self.entry.judged.cells[row.cell][row.arm].runs[0].bytes
+            if size and (rate := rates.get(row.device)):
+                x, time = _on(axis, row), size / rate / 1e3  # µs, from GB/s
+                least[x] = min(time, least.get(x, time))
+        points = tuple(point(x, time) for x, time in least.items())
+        return (Series("read limit", points, role=Role.LIMIT),) if points else ()
+
+    def width(self) -> Iterator[Panel]:
+        margin = self.entry.meta.plan.margin
+        for rest, rows in self.room.fit(list(along(self.compared, WIDTH).items()), MOST_PANELS):
+            arms = grouped(rows, lambda row: row.arm).values()
+            found = [best for own in arms if (best := best_width(own, margin))]
+            rows = self._thinned(rows, WIDTH, MOST_POINTS)
+            series = list(self._series(rows, lambda row: _speedup_at(_on(WIDTH, row), row)))
+            for name, role, marked in (
+                ("best width", Role.BEST, [best.row for best in found]),
+                ("ties with it", Role.TIE, [row for best in found for row in best.ties]),
+            ):
+                for arm, own in grouped(marked, lambda row: row.arm).items():
+                    points = (
+                        _speedup_at(_on(WIDTH, r), r) for r in self.room.fit(own, MOST_POINTS)
+                    )
+                    series.append(Series(name, tuple(points), self.tones[arm], role))
+            x = _scale(WIDTH, rows)
+            yield Panel(Form.INTERVALS, self._title(rest), x, _SPEEDUP, tuple(series))
+
+    def heat(self) -> Iterator[Panel]:
+        groups = [
+            (rest, own)
+            for rest, rows in along(self.compared, CONTEXT, WIDTH).items()
+            for own in grouped(rows, lambda row: row.arm).values()
+        ]
+        for rest, rows in self.room.fit(groups, MOST_PANELS):
+            rows = self._thinned(self._thinned(rows, WIDTH, _MOST_TILES), CONTEXT, _MOST_TILES)
+            xs, ys = (sorted({row.cell.values[a] for row in rows}) for a in (CONTEXT, WIDTH))
+            tiles = []
+            for row in rows:
+                assert row.speedup
+                size, values = row.speedup.estimate, row.cell.values
+                text = f"{ratio(size)}×" + "?" * (row.speedup.verdict is Verdict.INCONCLUSIVE)
+                tiles.append(
+                    point(xs.index(values[CONTEXT]), ys.index(values[WIDTH]), size, 0, text)
+                )
+            x, y = (
+                Scale(f"{axis} (tokens)", ticks=tuple(enumerate(map(show, values))))
+                for axis, values in ((CONTEXT, xs), (WIDTH, ys))
+            )
+            if rows:
+                title = f"{rows[0].arm} against {rows[0].baseline} {self._title(rest)}"
+                yield Panel(Form.TILES, title, x, y, (Series("", tuple(tiles)),))
+
+    def speedup(self) -> Iterator[Panel]:
+        if self.compared:
+            yield self._dots(self.compared, _SPEEDUP, _speedup_at)
+
+    def values(self) -> Iterator[Panel]:
+        for metric, rows in self.room.fit(_by_metric(self.heads), 2):
+            yield self._dots(rows, Scale(heading(metric), log=True), spread_at)
+
+    def plans(self) -> Iterator[Panel]:
+        """Plan builds, beside the host's time and the round's."""
+        builds = [row for arm in self.arms if (row := arm.row("plan_builds"))]
+        if not any(row.max for row in builds):
+            return
+        yield self._dots(builds, Scale("plan builds (a run)", guide=0), spread_at)
+        rows = (r for b in builds for r in self.entry.judged.cells[b.cell][b.arm].rows)
+        times = [(metric, own) for metric, own in _by_metric(rows) if metric.better == "lower"]
+        for word in ("host", "round"):
+            for metric, own in [pair for pair in times if word in pair[0].name][:1]:
+                yield self._dots(own, Scale(heading(metric), log=True), spread_at)
+
+    def memory(self) -> Iterator[Panel]:
+        """Memory against each measure of quality, or failing those against the main metric."""
+        groups = []
+        for cell, arms in grouped(self.arms, lambda arm: arm.head.cell).items():
+            metrics = _by_metric(row for arm in arms for row in arm.rows)
+            for size, own in [pair for pair in metrics if pair[0].unit in _MEMORY_UNITS][:1]:
+                sizes = {row.arm: row.median or 0 for row in own}
+                wanted = [pair for pair in metrics if _QUALITY.search(pair[0].name)] or metrics[:1]
+                if len(set(sizes.values())) > 1:
+                    groups += [(cell, size, sizes, *pair) for pair in wanted if pair[0] != size]
+        for cell, size, sizes, metric, rows in self.room.fit(groups, MOST_PANELS):
+            series = tuple(
+                Series(row.arm, (spread_at(sizes[row.arm], row),), self.tones[row.arm])
+                for row in rows
+                if row.arm in sizes
+            )
+            x, y = Scale(heading(size), guide=0), Scale(heading(metric))
+            yield Panel(Form.SCATTER, self._title(cell), x, y, series)
+
+    def runs(self) -> Iterator[Panel]:
+        """Every run against its own cell's median, so that all cells share one picture."""
+        jobs = dict.fromkeys((run.cell, run.run) for run in self.entry.judged.record.runs)
+        places = {job: place for place, job in enumerate(jobs, 1)}
+        found: dict[str, list[tuple[int, float]]] = {}
+        for arm in self.arms:
+            values = {places[r.cell, r.run]: r.readings[0].value for r in arm.runs if r.readings}
+            if len(values) > 1 and (middle := median(values.values())):
+                own = ((place, 100 * (value / middle - 1)) for place, value in values.items())
+                found.setdefault(arm.name, []).extend(own)
+        series = []
+        for name, runs in found.items():
+            kept = self.room.fit(sorted(runs), _MOST_RUNS // len(found))
+            points = tuple(point(place, share, share, share) for place, share in kept)
+            series.append(Series(name, points, self.tones[name]))
+        if series:
+            metrics = _by_metric(self.heads)
+            name = metrics[0][0].name if len(metrics) == 1 else "result"
+            x, y = Scale("run, in the order measured"), Scale(f"{name} off its median (%)", guide=0)
+            yield Panel(Form.SCATTER, "", x, y, tuple(series))
+
+    def _dots(self, rows: Sequence[Row], x: Scale, at: Callable[[float, Row], Point]) -> Panel:
+        most = _MOST_DOTS // len({row.arm for row in rows})
+        cells = self.room.fit(list(dict.fromkeys(row.cell for row in rows)), min(most, 24))
+        places = {cell: place for place, cell in enumerate(cells)}
+
+        def turned(row: Row) -> Point:
+            upright = at(places[row.cell], row)
+            return upright._replace(x=upright.y, y=upright.x)
+
+        series = self._series((row for row in rows if row.cell in places), turned)
+        fixed = split_axes(rows)[1].values
+        labels = (without(cell, fixed) for cell in cells)
+        y = Scale(ticks=tuple(enumerate(str(cell) if cell.items else "" for cell in labels)))
+        return Panel(Form.DOTS, "", x, y, series)
+
+    def _series(self, rows: Iterable[Row], at: Callable[[Row], Point]) -> tuple[Series, ...]:
+        arms = grouped(rows, lambda row: row.arm).items()
+        return tuple(Series(arm, tuple(map(at, own)), self.tones[arm]) for arm, own in arms)
+
+    def _thinned(self, rows: Sequence[Row], axis: str, most: int) -> list[Row]:
+        kept = set(self.room.fit(sorted({_on(axis, row) for row in rows}), most))
+        return [row for row in rows if _on(axis, row) in kept]
+
+    def _title(self, cell: Cell) -> str:
+        varying = without(cell, self.fixed)
+        return str(varying) if varying.items else ""
+
+
+def _by_metric(rows: Iterable[Row]) -> list[tuple[Metric, list[Row]]]:
+    return [(metric, own) for metric, own in grouped(rows, lambda r: r.metric).items() if metric]
+
+
+def _scale(axis: str, rows: Sequence[Row]) -> Scale:
+    values = {_on(axis, row): show(row.cell.values[axis]) for row in rows}
+    label = f"{axis} (tokens)" if axis in (CONTEXT, WIDTH) else axis
+    return Scale(label, log=True, ticks=tuple(Room().fit(sorted(values.items()), 8)))

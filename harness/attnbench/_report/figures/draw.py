@@ -1,0 +1,190 @@
+"""Draw a chart as a small SVG whose bytes depend on no clock, setting or random number."""
+
+import io
+import math
+import re
+import textwrap
+import warnings
+from typing import Any
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
+from attnbench._report.figures.chart import Chart, Form, Panel, Role, Scale, Series
+
+# Okabe and Ito's palette, without its yellow. Markers tell the arms apart in grey too.
+_COLOURS = ("#666666", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_MARKERS = "osD^vPX<"
+_HEAT = LinearSegmentedColormap.from_list("speedup", ["#e69f00", "#f7f7f7", "#56b4e9"])
+_ROLES: dict[Role, dict[str, Any]] = {
+    Role.LIMIT: {"linestyle": "--", "linewidth": 1},
+    Role.BEST: {"linestyle": "", "marker": "*", "markersize": 15, "markerfacecolor": "none"},
+    Role.TIE: {"linestyle": "", "marker": "o", "markersize": 11, "markerfacecolor": "none"},
+}
+# The figure brings its own white ground, so it reads the same on a light page and a dark one.
+_STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "attnbench",
+    "text.parse_math": False,
+    "font.size": 9,
+    "font.sans-serif": ["DejaVu Sans", "Verdana"],
+    "axes.titlesize": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e6e6e6",
+    "lines.markersize": 4.5,
+    "xtick.major.size": 0,
+    "ytick.major.size": 0,
+}
+_INCHES = 8.4
+_DODGE = 0.035  # of ln(x), between the arms' bars at one x
+
+
+def svg(chart: Chart) -> str:
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # the viewer's fonts supply missing glyphs
+        out = io.StringIO()
+        blank = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        _figure(chart).savefig(out, format="svg", metadata=blank)
+    return _compact(out.getvalue())
+
+
+def _figure(chart: Chart) -> Figure:
+    panels, count = chart.panels, len(chart.panels)
+    columns = 2 if count == 4 else min(count, 3)
+    rows = math.ceil(count / columns)
+    dots = panels[0].form is Form.DOTS
+    height = 2.7 * rows + 0.4
+    if dots:
+        height = 1.1 + max(len(p.y.ticks) * max(0.33, 0.1 * len(p.series) + 0.1) for p in panels)
+    figure = Figure((_INCHES, height), layout="constrained")
+    for index, panel in enumerate(panels):
+        axes = figure.add_subplot(rows, columns, index + 1)
+        _panel(axes, panel, 96 // columns)
+        if dots and index and panel.y == panels[0].y:
+            axes.tick_params(labelleft=False)
+    keys = {
+        (series.role is not Role.ARM, series.name): Line2D([], [], **_look(series, plain=True))
+        for panel in panels
+        for series in panel.series
+        if panel.form is not Form.TILES
+    }
+    if keys:
+        order = sorted(keys, key=lambda key: key[0])
+        # A legend drops a label that starts with an underscore, so each starts with a space.
+        labels = [f" {_text(name, 40, 2)}" for _, name in order]
+        across = max(1, 96 // (max(map(len, labels)) + 6))
+        place: dict[str, Any] = {"loc": "outside upper center", "ncols": across, "frameon": False}
+        figure.legend([keys[key] for key in order], labels, handletextpad=0.2, **place)
+    return figure
+
+
+def _look(series: Series, plain: bool = False) -> dict[str, Any]:
+    if series.role is Role.ARM:
+        return {"color": _COLOURS[series.tone], "marker": _MARKERS[series.tone], "linestyle": ""}
+    black = plain or series.role is Role.LIMIT
+    return {"color": "black" if black else _COLOURS[series.tone], **_ROLES[series.role]}
+
+
+def _panel(axes: Axes, panel: Panel, letters: int) -> None:
+    axes.set_title(_text(panel.title, letters, 3))
+    tones = [series.tone for series in panel.series if series.role is Role.ARM]
+    points = [p for series in panel.series for p in series.points]
+    lows = [p.low for series in panel.series if series.role is Role.ARM for p in series.points]
+    dots = panel.form is Form.DOTS
+    log_x = panel.x.log and min([p.x for p in points] + lows * dots, default=0) > 0
+    log_y = panel.y.log and min([p.y for p in points] + lows, default=0) > 0
+    for series in panel.series:
+        if panel.form is Form.TILES:
+            _tiles(axes, series)
+        else:
+            shift = tones.index(series.tone) - (len(tones) - 1) / 2 if series.tone in tones else 0
+            _series(axes, panel.form, series, shift / (len(tones) + 1) if dots else shift * log_x)
+    if panel.x.guide is not None:
+        axes.axvline(panel.x.guide, color="black", linewidth=0.8, zorder=1)
+    if panel.y.guide is not None:
+        axes.axhline(panel.y.guide, color="black", linewidth=0.8, zorder=1)
+    axes.margins(0.06, 0.08)
+    _scale(axes, "x", panel.x, log_x, 10)
+    _scale(axes, "y", panel.y, log_y, 44)
+    if dots:
+        axes.set_ylim(len(panel.y.ticks) - 0.5, -0.5)
+    if panel.form is Form.TILES:
+        axes.set(xlim=(-0.5, len(panel.x.ticks) - 0.5), ylim=(-0.5, len(panel.y.ticks) - 0.5))
+    else:
+        axes.grid(axis="x" if dots else "y")
+
+
+def _series(axes: Axes, form: Form, series: Series, shift: float) -> None:
+    xs, ys, lows, highs = (
+        list(values) for values in zip(*(p[:4] for p in series.points), strict=True)
+    )
+    look = _look(series)
+    bar = {"color": look["color"], "linewidth": 1}
+    if form is Form.INTERVALS:
+        xs = [x * math.exp(_DODGE * shift) for x in xs]
+    elif form is Form.DOTS:
+        ys = [y + shift for y in ys]
+    if series.role is Role.ARM:
+        if form is Form.BANDS:
+            axes.fill_between(xs, lows, highs, color=look["color"], alpha=0.2, linewidth=0)
+        elif lows != highs:
+            # One broken line makes a far smaller file than a line to each bar.
+            places = [v for at in (ys if form is Form.DOTS else xs) for v in (at, at, math.nan)]
+            ends = [v for pair in zip(lows, highs, strict=True) for v in (*pair, math.nan)]
+            axes.plot(*((ends, places) if form is Form.DOTS else (places, ends)), **bar)
+        look["linestyle"] = "-" if form in (Form.BANDS, Form.INTERVALS) else ""
+        look["markersize"] = 8 if len(xs) == 1 and form is Form.SCATTER else 3 if xs[30:] else 4.5
+    axes.plot(xs, ys, **look)
+
+
+def _tiles(axes: Axes, series: Series) -> None:
+    logs = [math.log(max(tile.low, 1e-30)) for tile in series.points]
+    reach = max(*map(abs, logs), math.log(2))
+    xs, ys = [tile.x for tile in series.points], [tile.y - 0.48 for tile in series.points]
+    axes.bar(xs, 0.96, 0.98, ys, color=[_HEAT(0.5 + log / reach / 2) for log in logs])
+    size = 9 if max(xs) < 5 else 6.5
+    for tile in series.points:
+        axes.text(tile.x, tile.y, tile.text, ha="center", va="center", size=size, in_layout=False)
+
+
+def _scale(axes: Axes, name: str, scale: Scale, log: bool, letters: int) -> None:
+    axis = axes.xaxis if name == "x" else axes.yaxis
+    axis.set_label_text(_text(scale.label, 34, 2))
+    if log:
+        axes.set(**{f"{name}scale": "log"})
+    axis.set_minor_locator(NullLocator())
+    if scale.ticks:
+        places, labels = zip(*scale.ticks, strict=True)
+        axis.set_ticks(places, [_text(label, letters, 2) for label in labels])
+        return
+    low, high = axes.get_xlim() if name == "x" else axes.get_ylim()
+    if log and high > 4 * low:
+        subs = (1, 2, 5) if high < 40 * low else (1, 3) if high < 300 * low else (1,)
+        axis.set_major_locator(LogLocator(subs=subs, numticks=7))
+    else:
+        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=not log))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{round(value, 12) + 0:,.7g}"))
+
+
+def _text(text: str, letters: int, lines: int) -> str:
+    shown = "".join(c if c.isprintable() else " " for c in text[: 2 * letters * lines])
+    return textwrap.fill(
+        shown.strip(), letters, max_lines=lines, placeholder="…", break_on_hyphens=False
+    )
+
+
+def _compact(document: str) -> str:
+    """Tenths of a point, no idle groups' names, no indentation. Users' text is left alone."""
+
+    def tag(match: re.Match[str]) -> str:
+        short = re.sub(r"(\.\d)\d{2,}", r"\1", re.sub(r"\s+", " ", match[0]))
+        return re.sub(r'^<g id="[^"]*"', "<g", short)
+
+    body = re.sub(r">\s+<", "><", document[document.index("<svg") :])
+    return re.sub(r"<[^>]*>", tag, body).replace("<g/>", "")

@@ -1,0 +1,49 @@
+"""The figure of a suite's results across its records."""
+
+from attnbench._judge.summary import grouped
+from attnbench._report.catalogue import Suite
+from attnbench._report.figures.chart import (
+    MOST_ARMS,
+    MOST_PANELS,
+    MOST_POINTS,
+    Chart,
+    Form,
+    Panel,
+    Room,
+    Scale,
+    Series,
+)
+from attnbench._report.figures.choice import spread_at
+from attnbench._show.tables import heading
+
+
+def history(suite: Suite) -> Chart | None:
+    """A panel to each cell that one device measured more than once."""
+    found = [
+        (place, entry.device, row)
+        for place, entry in enumerate(suite.entries)
+        for row in entry.heads
+        if row.runs and not row.identity.bad
+    ]
+    groups = grouped(found, lambda item: (item[1], item[2].cell, item[2].metric))
+    repeated = [(key, own) for key, own in groups.items() if own[0][0] != own[-1][0]]
+    room, panels = Room(), []
+    chosen = room.fit(repeated, MOST_PANELS)
+    names = list(dict.fromkeys(row.arm for _, own in chosen for *_, row in own))
+    tones = {name: tone for tone, name in enumerate(room.fit(names, MOST_ARMS))}
+    for (device, cell, metric), own in chosen:
+        assert metric
+        places = room.fit(list(dict.fromkeys(place for place, *_ in own)), MOST_POINTS)
+        xs = {place: x for x, place in enumerate(places)}
+        points = [(r.arm, spread_at(xs[at], r)) for at, _, r in own if at in xs and r.arm in tones]
+        series = tuple(
+            Series(arm, tuple(spot for _, spot in pairs), tones[arm])
+            for arm, pairs in grouped(points, lambda pair: pair[0]).items()
+        )
+        entries = (suite.entries[place] for place in places)
+        dates = [e.meta.created[:16].replace("T", " ") or e.name for e in entries]
+        x = Scale("record (UTC)", ticks=tuple(Room().fit(list(enumerate(dates)), 4)))
+        y = Scale(heading(metric), log=metric.better == "lower")
+        if series:
+            panels.append(Panel(Form.BANDS, f"{device} {cell if cell.items else ''}", x, y, series))
+    return Chart("history", tuple(panels), room.exceeded) if panels else None
