@@ -37,10 +37,7 @@ class Account:
     identity: str  # the weakest agreement of any arm that was checked or compared
     runs: str
     concerns: str
-    result: Table
-    widths: Table
-    rivals: Table
-    details: Table
+    tables: tuple[tuple[Table, str], ...]  # each with the key of the phrase that explains it
     identities: Table
     notes: tuple[str, ...]
     gaps: tuple[tuple[str, str, int], ...]  # an arm, why it has no measurement, in how many cells
@@ -62,6 +59,12 @@ def account(entry: Entry) -> Account:
     cells = _shown(heads)
     rows = [row for cell in cells for arm in judged.cells[cell].values() for row in arm.rows]
     widths = width_table(heads, axes, judged.plan.margin)
+    tables = (
+        (replace(widths, rows=widths.rows[:MOST_ROWS]), "widths"),
+        (verdict_table(rows), ""),
+        (rival_table(judged, cells, axes), "rivals"),
+        (detail_table(rows), "details"),
+    )
     checked = [r.identity for r in heads if r.runs and (r.baseline or r.identity.bad)]
     checked = checked or [row.identity for row in heads if row.runs]
     counts = [row.runs for row in heads if row.runs]
@@ -74,10 +77,7 @@ def account(entry: Entry) -> Account:
         identity=max(checked, key=lambda identity: identity.rank, default=""),
         runs=_range([str(f(counts)) for f in (min, max) if counts]),
         concerns=", ".join(dict.fromkeys(caution.concern for caution in entry.meta.warnings)),
-        result=verdict_table(rows),
-        widths=replace(widths, rows=widths.rows[:MOST_ROWS]),
-        rivals=rival_table(judged, cells, axes),
-        details=detail_table(rows),
+        tables=tuple((table, key) for table, key in tables if table.rows),
         identities=_identities(heads),
         notes=tuple(
             notes([replace(r, cell=without(r.cell, fixed.values)) for r in rows if r.main])

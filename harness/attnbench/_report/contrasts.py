@@ -100,7 +100,7 @@ def _against(rule: Rule, arm: JudgedArm, other: JudgedArm | None) -> Speedup | N
 
 
 def _judged(speedup: Speedup | None) -> str:
-    return f"{interval(speedup)} {speedup.verdict}" if speedup else ""
+    return f"{interval(speedup)}, {speedup.verdict}" if speedup else ""
 
 
 def _labels(cell: Cell, axes: Sequence[str]) -> list[str]:

@@ -45,11 +45,11 @@ def load(path: str | PathLike[str]) -> Frames:
         places = {cell: [*key, *map(cell.values.get, axes)] for cell in meta.plan.cells}
         for run in record.runs:
             start, whole = [*places[run.cell], run.run, run.arm], [getattr(run, f) for f in _OF_ARM]
-            readings = [
+            readings: list[list[object]] = [
                 [r.metric.name, r.metric.unit, *(getattr(r, f) for f in _OF_READING)]
                 for r in run.readings
             ]
-            absent = [None] * (2 + len(_OF_READING))
+            absent: list[object] = [None] * (2 + len(_OF_READING))
             runs += [[*start, *reading, *whole] for reading in readings or [absent]]
         summary += [[*places[r.cell], *summary_fields(r), r.main] for r in summarize(record)]
         devices, warnings = tuple(d.name for d in meta.devices), tuple(map(str, meta.warnings))

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -106,9 +107,14 @@ def _environment(language: str, facts: Mapping[str, Any], **options: Any) -> jin
     return environment
 
 
+def _escaped(text: str) -> str:
+    """Brackets too, since a template's own punctuation could complete a link."""
+    return re.sub(r"(\\.)|([\[\]])", lambda m: m[1] or f"\\{m[2]}", markdown.escape(text))
+
+
 def _markdown(language: str, facts: Mapping[str, Any]) -> jinja2.Environment:
     def printed(value: object) -> str:
-        return value if isinstance(value, _Markdown) else markdown.escape(str(value))
+        return value if isinstance(value, _Markdown) else _escaped(str(value))
 
     def grid(table: Table, own: bool = True) -> _Markdown:
         """Of the harness's own tables, the columns after the axes are translated."""
@@ -124,8 +130,7 @@ def _markdown(language: str, facts: Mapping[str, Any]) -> jinja2.Environment:
         return _Markdown(markdown.code_block(printable(command), "sh"))
 
     def link(text: str, target: str) -> _Markdown:
-        label = markdown.escape(text).replace("\\]", "]").replace("[", "\\[").replace("]", "\\]")
-        return _Markdown(f"[{label}]({target})")
+        return _Markdown(f"[{_escaped(text)}]({target})")
 
     environment = _environment(language, facts, finalize=printed)
     environment.filters.update(grid=grid, shell=shell, link=link)

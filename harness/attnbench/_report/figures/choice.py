@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from statistics import median
 
+from attnbench._gate.arms import JudgedArm
 from attnbench._judge.summary import grouped
 from attnbench._model.cell import Cell, show
 from attnbench._model.metric import TIME, Metric
@@ -24,13 +26,13 @@ from attnbench._report.figures.chart import (
     Series,
     point,
 )
+from attnbench._report.figures.labels import labels
 from attnbench._show.tables import heading, split_axes
 from attnbench._show.words import ratio
 
 _MOST_DOTS, _MOST_TILES, _MOST_RUNS = 48, 10, 240
 _MEMORY_UNITS = ("MiB", "GiB", "MB", "GB")
 _QUALITY = re.compile("divergence|perplexity|agreement|accuracy|retrieval|error")
-_SPEEDUP = Scale("speedup (× baseline)", log=True, guide=1)
 
 
 def charts(entry: Entry) -> Iterator[Chart]:
@@ -64,6 +66,21 @@ def spread_at(x: float, row: Row) -> Point:
 def _speedup_at(x: float, row: Row) -> Point:
     assert row.speedup
     return point(x, row.speedup.estimate, row.speedup.low, row.speedup.high)
+
+
+def _gain(rows: Sequence[Row]) -> Scale:
+    baseline, *more = {row.baseline for row in rows}
+    return Scale(f"speedup over {'the baseline' if more else baseline} (×)", log=True, guide=1)
+
+
+def _builds_per_round(arm: JudgedArm) -> Row | None:
+    """None unless a metric or an axis says how many rounds a run has."""
+    builds, counted = arm.row("plan_builds"), arm.row("rounds")
+    rounds = counted.median if counted else arm.head.cell.values.get("rounds")
+    if not builds or not isinstance(rounds, int | float) or rounds <= 0:
+        return None
+    middle, low, high = ((value or 0) / rounds for value in (builds.median, builds.min, builds.max))
+    return replace(builds, median=middle, min=low, max=high)
 
 
 def _on(axis: str, row: Row) -> float:
@@ -133,7 +150,7 @@ class _View:
                     )
                     series.append(Series(name, tuple(points), self.tones[arm], role))
             x = _scale(WIDTH, rows)
-            yield Panel(Form.INTERVALS, self._title(rest), x, _SPEEDUP, tuple(series))
+            yield Panel(Form.INTERVALS, self._title(rest), x, _gain(rows), tuple(series))
 
     def heat(self) -> Iterator[Panel]:
         groups = [
@@ -162,7 +179,7 @@ class _View:
 
     def speedup(self) -> Iterator[Panel]:
         if self.compared:
-            yield self._dots(self.compared, _SPEEDUP, _speedup_at)
+            yield self._dots(self.compared, _gain(self.compared), _speedup_at)
 
     def values(self) -> Iterator[Panel]:
         for metric, rows in self.room.fit(_by_metric(self.heads), 2):
@@ -173,12 +190,14 @@ class _View:
         builds = [row for arm in self.arms if (row := arm.row("plan_builds"))]
         if not any(row.max for row in builds):
             return
-        yield self._dots(builds, Scale("plan builds (a run)", guide=0), spread_at)
+        each = [row for arm in self.arms if (row := _builds_per_round(arm))]
+        shown, unit = (each, "round") if len(each) == len(builds) else (builds, "run")
+        yield self._dots(shown, Scale(f"plan builds per {unit}", guide=0), spread_at)
         rows = (r for b in builds for r in self.entry.judged.cells[b.cell][b.arm].rows)
-        times = [(metric, own) for metric, own in _by_metric(rows) if metric.better == "lower"]
+        times = {metric: own for metric, own in _by_metric(rows) if metric.better == "lower"}
         for word in ("host", "round"):
-            for metric, own in [pair for pair in times if word in pair[0].name][:1]:
-                yield self._dots(own, Scale(heading(metric), log=True), spread_at)
+            if metric := next((metric for metric in times if word in metric.name), None):
+                yield self._dots(times.pop(metric), Scale(heading(metric), log=True), spread_at)
 
     def memory(self) -> Iterator[Panel]:
         """Memory against each measure of quality, or failing those against the main metric."""
@@ -230,9 +249,7 @@ class _View:
             return upright._replace(x=upright.y, y=upright.x)
 
         series = self._series((row for row in rows if row.cell in places), turned)
-        fixed = split_axes(rows)[1].values
-        labels = (without(cell, fixed) for cell in cells)
-        y = Scale(ticks=tuple(enumerate(str(cell) if cell.items else "" for cell in labels)))
+        y = Scale(ticks=tuple(enumerate(labels(cells).values())))
         return Panel(Form.DOTS, "", x, y, series)
 
     def _series(self, rows: Iterable[Row], at: Callable[[Row], Point]) -> tuple[Series, ...]:

@@ -65,7 +65,7 @@ def _figure(chart: Chart) -> Figure:
     figure = Figure((_INCHES, height), layout="constrained")
     for index, panel in enumerate(panels):
         axes = figure.add_subplot(rows, columns, index + 1)
-        _panel(axes, panel, 96 // columns)
+        _panel(axes, panel, 88 // columns)
         if dots and index and panel.y == panels[0].y:
             axes.tick_params(labelleft=False)
     keys = {
@@ -78,7 +78,8 @@ def _figure(chart: Chart) -> Figure:
         order = sorted(keys, key=lambda key: key[0])
         # A legend drops a label that starts with an underscore, so each starts with a space.
         labels = [f" {_text(name, 40, 2)}" for _, name in order]
-        across = max(1, 96 // (max(map(len, labels)) + 6))
+        sizes = [len(label) + 7 for label in labels]
+        across = len(sizes) if sum(sizes) < 105 else max(1, 105 // max(sizes))
         place: dict[str, Any] = {"loc": "outside upper center", "ncols": across, "frameon": False}
         figure.legend([keys[key] for key in order], labels, handletextpad=0.2, **place)
     return figure
@@ -111,9 +112,11 @@ def _panel(axes: Axes, panel: Panel, letters: int) -> None:
         axes.axhline(panel.y.guide, color="black", linewidth=0.8, zorder=1)
     axes.margins(0.06, 0.08)
     _scale(axes, "x", panel.x, log_x, 10)
-    _scale(axes, "y", panel.y, log_y, 44)
+    _scale(axes, "y", panel.y, log_y, 48)
     if dots:
         axes.set_ylim(len(panel.y.ticks) - 0.5, -0.5)
+        for row in range(1, len(panel.y.ticks)):
+            axes.axhline(row - 0.5, color="#e6e6e6", linewidth=0.8, zorder=0)
     if panel.form is Form.TILES:
         axes.set(xlim=(-0.5, len(panel.x.ticks) - 0.5), ylim=(-0.5, len(panel.y.ticks) - 0.5))
     else:
@@ -174,9 +177,9 @@ def _scale(axes: Axes, name: str, scale: Scale, log: bool, letters: int) -> None
 
 def _text(text: str, letters: int, lines: int) -> str:
     shown = "".join(c if c.isprintable() else " " for c in text[: 2 * letters * lines])
-    return textwrap.fill(
-        shown.strip(), letters, max_lines=lines, placeholder="…", break_on_hyphens=False
-    )
+    wrapped = textwrap.wrap(shown, letters, break_long_words=False, break_on_hyphens=False)
+    parts = [line[at : at + letters] for line in wrapped for at in range(0, len(line), letters)]
+    return "\n".join(parts[:lines]) + "…" * (len(parts) > lines)
 
 
 def _compact(document: str) -> str:

@@ -14,6 +14,7 @@ from attnbench._report.figures.chart import (
     Series,
 )
 from attnbench._report.figures.choice import spread_at
+from attnbench._report.figures.labels import labels
 from attnbench._show.tables import heading
 
 
@@ -31,6 +32,7 @@ def history(suite: Suite) -> Chart | None:
     chosen = room.fit(repeated, MOST_PANELS)
     names = list(dict.fromkeys(row.arm for _, own in chosen for *_, row in own))
     tones = {name: tone for tone, name in enumerate(room.fit(names, MOST_ARMS))}
+    titles = labels(cell for (_, cell, _), _ in chosen)
     for (device, cell, metric), own in chosen:
         assert metric
         places = room.fit(list(dict.fromkeys(place for place, *_ in own)), MOST_POINTS)
@@ -42,8 +44,10 @@ def history(suite: Suite) -> Chart | None:
         )
         entries = (suite.entries[place] for place in places)
         dates = [e.meta.created[:16].replace("T", " ") or e.name for e in entries]
-        x = Scale("record (UTC)", ticks=tuple(Room().fit(list(enumerate(dates)), 4)))
+        x = Scale(
+            "record (UTC)", ticks=tuple(Room().fit(list(enumerate(dates)), 2 if chosen[2:] else 4))
+        )
         y = Scale(heading(metric), log=metric.better == "lower")
         if series:
-            panels.append(Panel(Form.BANDS, f"{device} {cell if cell.items else ''}", x, y, series))
+            panels.append(Panel(Form.BANDS, f"{device} {titles[cell]}", x, y, series))
     return Chart("history", tuple(panels), room.exceeded) if panels else None

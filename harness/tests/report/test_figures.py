@@ -1,0 +1,96 @@
+"""Which figures a sweep gets, and what they hold."""
+
+from xml.etree import ElementTree
+
+import pytest
+
+from attnbench._model.metric import TIME, Metric
+from attnbench._model.outcome import Identity
+from attnbench._report.catalogue import catalogue
+from attnbench._report.figures import gallery
+from attnbench._report.figures.choice import charts
+from attnbench._report.figures.history import history
+
+GRID = [{"context": context, "width": width} for context in (2048, 8192) for width in (1, 4)]
+BUILDS, HOST = Metric("plan_builds"), Metric("host_round", "ms", "lower")
+MEMORY, ERROR = Metric("cache", "MiB"), Metric("error")
+
+
+def chosen(folder):
+    return {chart.kind: chart for chart in charts(catalogue([folder])[0].current[0])}
+
+
+def heights(panel):
+    return {series.name: [point.y for point in series.points] for series in panel.series}
+
+
+def test_a_grid_gets_lines_a_read_limit_a_best_width_and_a_heat_map(record):
+    def new(context, width):
+        return {TIME: context / 64 / width, "bytes": context * 1000}
+
+    found = chosen(record("r", {"old": lambda context, width: context / 32, "new": new}, GRID))
+    assert list(found) == ["width", "sweep", "heat", "runs"]
+    lines = heights(found["sweep"].panels[0])
+    assert lines == {"old": [64, 256], "new": [32, 128], "read limit": [2.048, 8.192]}
+    assert heights(found["width"].panels[0]) == {"new": [2, 8], "best width": [8]}
+    tiles = found["heat"].panels[0].series[0].points
+    assert [(t.x, t.y, t.text) for t in tiles[:2]] == [(0, 0, "2.00×"), (0, 1, "8.00×")]
+    assert [point.x for point in found["runs"].panels[0].series[0].points] == [*range(1, 21)]
+
+
+def test_plan_builds_are_drawn_per_round_beside_the_hosts_time(record):
+    arms = {"exact": {TIME: 9, BUILDS: 12, HOST: 8}, "bucketed": {TIME: 3, BUILDS: 3, HOST: 2}}
+    builds, host = chosen(record("r", arms, [{"rounds": 6}]))["plans"].panels
+    assert (builds.x.label, host.x.label) == ("plan builds per round", "host_round (ms)")
+    assert [series.points[0].x for series in builds.series] == [2, 0.5]
+
+
+def test_memory_is_drawn_against_quality(record):
+    arms = {"f16": {TIME: 9, MEMORY: 8, ERROR: 0}, "fp8": {TIME: 5, MEMORY: 4, ERROR: 0.03}}
+    (panel,) = chosen(record("r", arms))["memory"].panels
+    assert [series.points[0][:2] for series in panel.series] == [(8, 0), (4, 0.03)]
+
+
+def test_a_wrong_arm_is_not_drawn(record):
+    found = chosen(record("r", {"old": 9, "cheat": {TIME: 1, "identity": Identity.WRONG}}))
+    assert list(found) == ["values", "runs"]
+    assert "cheat" not in repr(found)
+
+
+def test_history_follows_one_device_by_date(record, tmp_path):
+    record("a", {"old": 90}, day=2)
+    record("b", {"old": 100}, day=1)
+    record("c", {"old": 5}, day=3, device="other")
+    (panel,) = history(catalogue([tmp_path / "results"])[0]).panels
+    assert heights(panel) == {"old": [100, 90]}
+
+
+def test_a_sampled_figure_says_so(record):
+    cells = [{"model": f"m{n}"} for n in range(30)]
+    chart = chosen(record("r", {"old": 9, "new": 3}, cells))["speedup"]
+    ticks = chart.panels[0].y.ticks
+    assert chart.partial and (ticks[0][1], ticks[-1][1]) == ("model=m0", "model=m29")
+
+
+def test_a_spent_budget_goes_to_each_records_first_figure(record, tmp_path, monkeypatch):
+    for name in "ab":
+        record(name, {"old": 9, "new": 3}, suite=name)
+    monkeypatch.setattr(gallery, "PANEL_BUDGET", 2)
+    found = gallery.gallery(catalogue([tmp_path / "results"]), lambda name: None)
+    files = [figure.file for own in found.figures.values() for figure in own]
+    assert found.exhausted and files == ["figures/a.speedup.svg", "figures/b.speedup.svg"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_every_kind_is_drawn_and_names_stay_text(record, report, tmp_path):
+    name = r"_$\x$ <a>&--> 한글 1.2345"
+    more = {BUILDS: 2, ERROR: 0, "bytes": 1000}
+    arms = {"old\x07": {TIME: 1e90, MEMORY: 8, **more}, name: {TIME: 1e-90, MEMORY: 4, **more}}
+    record("r", arms, [*GRID[:3], {"context": 0, "width": 4}], day=2)
+    record("earlier", arms, GRID[:1])
+    report("results", figures=True)
+    files = list((tmp_path / "reports/figures").iterdir())
+    kinds = {"width", "sweep", "heat", "plans", "memory", "runs", "history"}
+    assert {path.name.split(".")[1] for path in files} == kinds
+    for path in files:
+        assert name in "".join(ElementTree.parse(path).getroot().itertext())

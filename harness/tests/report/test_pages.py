@@ -1,0 +1,151 @@
+"""What the markdown pages and the technical report say."""
+
+import re
+
+import pytest
+from markdown_it import MarkdownIt
+
+from attnbench import InputError
+from attnbench._model.caution import Caution, Concern
+from attnbench._model.metric import TIME
+from attnbench._model.outcome import Identity, Status
+from attnbench._model.record import Table
+from attnbench._report import account
+
+CRITERIA = """
+[[criterion]]
+says = "Twice as fast"
+speedup = 1.9
+[[criterion]]
+says = "Fast on the host too"
+device = "host"
+faster = true
+[[criterion]]
+says = "Fast on a phone"
+not_measured = "No phone was at hand."
+"""
+
+
+def test_the_index_has_the_newest_finding_on_each_device(record, report, page):
+    record("z-old", {"old": 100, "new": 50}, day=1)
+    record("a-new", {"old": 100, "new": 25}, day=2)
+    record("cpu", {"old": 100, "new": 200}, day=3, device="host", gpu=False)
+    report("results")
+    assert [line for line in page("README.md").splitlines() if "[demo]" in line] == [
+        "| [demo](demo.md) | card | new is 4.00× faster than old. | close | 5 |  |",
+        "| [demo](demo.md) | host | new is 2.00× slower than old. | close | 5 |  |",
+    ]
+    assert "| z-old | card |  | new is 2.00× faster than old. |" in page("demo.md")
+
+
+def test_a_narrower_or_unfinished_record_hides_no_earlier_one(record, report, page):
+    arms, cells = {"old": 100, "new": 50}, [{"context": 1}, {"context": 2}]
+    record("whole", arms, cells, day=1)
+    record("narrow", arms, cells[:1], day=2)
+    record("stopped", arms, cells, day=3, complete=False)
+    report("results")
+    assert re.findall(r"^## (\w+),", page("demo.md"), re.M) == ["narrow", "stopped", "whole"]
+
+
+def test_a_page_carries_figures_conditions_and_warnings(record, report, page):
+    warning = Caution(Concern.THROTTLED, "the card was hot")
+    record("r", {"old": 1000, "new": 500}, warnings=(warning,), command="attnbench run demo")
+    report("results")
+    row = (
+        r"\| new \| 500 \(499 to 501\) \| 2.00× \[1.99, 2.01\] \| faster \| close \| new.kernel \|"
+    )
+    assert re.search(row, page("demo.md"))
+    for text in (str(warning), "Device: card", "```sh\nattnbench run demo\n```"):
+        assert text in page("demo.md")
+    assert "throttled" in page("README.md")
+
+
+def test_the_best_width_is_named_with_its_ties_and_arms_meet_each_other(record, report, page):
+    times = {2: 80, 4: 50.5, 8: 50, 16: 70}
+    arms = {"plain": 100, "ops": 80, "fused": lambda width: times[width]}
+    record("r", arms, [{"width": width} for width in times])
+    report("results")
+    assert "| fused | 8 | 4 | 50 (49.9 to 50.1) µs | 2.00×" in page("demo.md")
+    assert re.search(r"\| 8 \| fused \| 1.60× \[.*\], faster \|  \|", page("demo.md"))
+
+
+def test_a_wrong_arm_wins_nothing(record, report, page):
+    wrong = {TIME: 1, "identity": Identity.WRONG}
+    record("r", {"plain": 100, "ops": 80, "cheat": wrong}, [{"width": 1}, {"width": 2}])
+    report("results")
+    assert "cheat gives a wrong output in all 2 cells. | wrong |" in page("README.md")
+    assert not [line for line in page("demo.md").splitlines() if re.search(r"\| cheat.*×", line)]
+
+
+def test_a_long_table_keeps_its_slowdowns(record, report, page, monkeypatch):
+    monkeypatch.setattr(account, "MOST_ROWS", 4)
+    arms = {"old": 100, "new": lambda n: 300 if n == 7 else 50}
+    record("r", arms, [{"n": n} for n in range(9)])
+    report("results")
+    assert re.findall(r"^\| (\d) \| new", page("demo.md"), re.M) == ["0", "7"]
+    assert "left out of these tables: 7." in page("demo.md")
+    assert "n=8" in page("index.html")
+
+
+def test_separate_trials_show_their_totals_alone(record, report, page):
+    table = Table("Alarms", ("rule", "false"), (("ours", "0 of 9"),), "Nine trials")
+    record("r", {"a": 100, "b": 50}, separate=True, tables=(table,))
+    report("results", figures=True)
+    assert "| Nine trials. |" in page("README.md")
+    assert "| ours | 0 of 9 |" in page("demo.md")
+    assert "×" not in page("demo.md")
+
+
+def test_both_languages_give_one_set_of_numbers(record, report, page, tmp_path):
+    absent = {"status": Status.UNSUPPORTED, "reason": "needs a library"}
+    record("gpu", {"old": 100, "new": 50}, question="Is it quick?", command="attnbench run demo")
+    record("cpu", {"old": 100, "new": 125, "peer": absent}, device="host", gpu=False)
+    (tmp_path / "c.toml").write_text(CRITERIA)
+    (tmp_path / "n.md").write_bytes("\ufeff**Mine** {{ 1 }}\r\n".encode())
+    (tmp_path / "n.ko.md").write_text("**메모** {{ 1 }}", encoding="utf-8")
+    report("results", "--notes=n.md", "--notes=n.ko.md", "--criteria=c.toml")
+    english, korean = page("report.en.md"), page("report.ko.md")
+    assert re.findall("^## (.*)", english, re.M) == [
+        *("Question", "Author's notes", "Method", "Results", "Identity", "Criteria"),
+        *("What was not measured", "How to repeat it"),
+    ]
+    figures = [re.findall(r"\d[\d.,]*\d", text.rsplit("<!--")[0]) for text in (english, korean)]
+    assert figures[0] == figures[1]
+    assert "\n**Mine** {{ 1 }}\n" in english
+    assert "**메모**" in korean and "Mine" not in korean
+    assert "model-translated" in korean and "model-translated" not in english
+    assert "| met | Twice as fast |" in english and "| 충족 | Twice as fast |" in korean
+    assert "| unmet | Fast on the host too |" in english
+    missing = english.split("## What was not measured")[1]
+    assert "needs a library" in missing and "No phone was at hand." in missing
+
+
+def test_lang_picks_the_reports(record, report, tmp_path):
+    record("r", {"old": 100, "new": 50})
+    report("results", "--lang", " KO ,")
+    assert [path.name for path in (tmp_path / "reports").glob("report.*")] == ["report.ko.md"]
+    with pytest.raises(InputError, match=r"unknown language 'fr'\. Known: en, ko"):
+        report("results", "--lang=en,fr")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["<img src=x>|*a* `b` [c](d) $e$ {{ 1 }} {t}", "[a]", r"a\](b)", "# x\n- y", "../readme"],
+)
+def test_names_stay_text_in_markdown(record, report, tmp_path, name):
+    facts = {"suite": name, "question": name, "device": name, "commit": name}
+    arms = {"old": 100, name: {TIME: 50, "reason": name}, "third": 70}
+    cells = [{"width": 1, name: name}, {"width": 2, name: name}]
+    record("[r]", arms, cells, tables=(Table(name, (name,), ((name,),), name),), **facts)
+    report("results")
+    pages = list((tmp_path / "reports").glob("*.md"))
+    assert len(pages) == 4
+    for path in pages:
+        found = {}
+        tokens = MarkdownIt("commonmark").enable("table").parse(path.read_text("utf-8"), found)
+        inline = [child for token in tokens for child in token.children or ()]
+        assert not found.get("references")
+        assert not {"html_inline", "em_open", "image"} & {child.type for child in inline}
+        links = [child.attrs["href"] for child in inline if child.type == "link_open"]
+        assert all((path.parent / link).is_file() for link in links)
+        assert " ".join(name.split()) in "".join(child.content for child in inline)
