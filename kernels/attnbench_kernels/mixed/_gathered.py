@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from attnbench_kernels._paged.call import SCALE_BLOCK
 from attnbench_kernels.cache import Rows
 from attnbench_kernels.mixed._call import Call, positions
 
@@ -19,15 +18,6 @@ def compressed_count(call: Call, compressed: Rows) -> Tensor:
     """[batch, width, 1]: how many compressed rows each query may see."""
     tokens = positions(call.lengths, call.q.shape[1]) + 1
     return (tokens // call.ratio).clamp_(0, compressed.values.shape[1])
-
-
-def widened(rows: Rows, dtype: torch.dtype) -> Tensor:
-    """The rows' values. `Rows.dequantize` goes through f32, which would slow the fallback."""
-    if rows.scales is None or rows.values.shape[-1] % SCALE_BLOCK:
-        return rows.dequantize(dtype)
-    values = rows.values.to(dtype)
-    values.unflatten(-1, (-1, SCALE_BLOCK)).mul_(rows.scales[..., None])
-    return values
 
 
 def attend(call: Call, dtype: torch.dtype) -> Tensor:
@@ -46,7 +36,7 @@ def attend(call: Call, dtype: torch.dtype) -> Tensor:
             parts[0] = (torch.cat([parts[0][0], rows], 1), torch.cat([parts[0][1], ~live], 2))
         else:
             hidden = torch.arange(call.compressed.values.shape[1], device=q.device) >= count
-            rows = widened(call.compressed, dtype).masked_fill(hidden[:, -1, :, None], 0)
+            rows = call.compressed.dequantize(dtype).masked_fill(hidden[:, -1, :, None], 0)
             if width == 1:
                 parts[0] = (torch.cat([parts[0][0], rows], 1), torch.cat([parts[0][1], hidden], 2))
             else:
@@ -73,4 +63,4 @@ def attend(call: Call, dtype: torch.dtype) -> Tensor:
 
 def _taken(rows: Rows, sequence: Tensor, index: Tensor, live: Tensor, dtype: torch.dtype) -> Tensor:
     """[batch × width, n, dim], with zeros for stale rows, which may be NaN."""
-    return widened(rows[sequence, index], dtype).masked_fill_(~live[..., None], 0).flatten(0, 1)
+    return rows[sequence, index].dequantize(dtype).masked_fill_(~live[..., None], 0).flatten(0, 1)

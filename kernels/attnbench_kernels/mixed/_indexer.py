@@ -9,7 +9,6 @@ from attnbench_kernels._top_k import products, top_k
 from attnbench_kernels.cache import Rows
 from attnbench_kernels.mixed._arguments import check_count, check_query, check_rows, chunks
 from attnbench_kernels.mixed._call import Search, positions
-from attnbench_kernels.mixed._gathered import widened
 
 MAX_DIM = 128
 MAX_HEADS = 128
@@ -73,7 +72,7 @@ def _scores(search: Search, dtype: torch.dtype) -> Tensor:
     step = _CPU_ROWS if q.is_cpu else rows
     pieces = []
     for start in range(0, rows, step):
-        keys = widened(search.index[:, start : start + step], dtype)
+        keys = search.index[:, start : start + step].dequantize(dtype)
         pieces.append(weights @ products(q, keys).view(batch, width, heads, -1).relu_())
     scores = (pieces[0] if len(pieces) == 1 else torch.cat(pieces, 3))[:, :, 0]
     visible = (positions(search.lengths, width) + 1) // search.ratio
