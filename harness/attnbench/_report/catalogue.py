@@ -106,7 +106,7 @@ def _current(entries: Sequence[Entry]) -> tuple[Entry, ...]:
     current = []
     for entry in reversed(entries):
         held = {(entry.device, arm.head.cell, arm.name) for arm in entry.judged.arms()}
-        if not held or not held <= covered:
+        if not current or not held <= covered:
             current.append(entry)
         if entry.meta.complete:
             covered |= held

@@ -22,10 +22,10 @@ _WOBBLE = (0.0, 1.0, -1.0, 0.5, -0.5)
 def report(monkeypatch, tmp_path):
     """Run `attnbench report`. Drawing is slow, so figures come only when asked for."""
     monkeypatch.chdir(tmp_path)
-    budget = gallery.PANEL_BUDGET
+    budget = gallery.BUDGET
 
     def run(*words, figures=False):
-        monkeypatch.setattr(gallery, "PANEL_BUDGET", budget * figures)
+        monkeypatch.setattr(gallery, "BUDGET", budget * figures)
         words = ["report", *map(str, words)]
         return CliRunner().invoke(application("report"), words, catch_exceptions=False)
 

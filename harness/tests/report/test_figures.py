@@ -75,7 +75,7 @@ def test_a_sampled_figure_says_so(record):
 def test_a_spent_budget_goes_to_each_records_first_figure(record, tmp_path, monkeypatch):
     for name in "ab":
         record(name, {"old": 9, "new": 3}, suite=name)
-    monkeypatch.setattr(gallery, "PANEL_BUDGET", 2)
+    monkeypatch.setattr(gallery, "BUDGET", 4)
     found = gallery.gallery(catalogue([tmp_path / "results"]), lambda name: None)
     files = [figure.file for own in found.figures.values() for figure in own]
     assert found.exhausted and files == ["figures/a.speedup.svg", "figures/b.speedup.svg"]

@@ -32,8 +32,8 @@ def test_the_index_has_the_newest_finding_on_each_device(record, report, page):
     record("cpu", {"old": 100, "new": 200}, day=3, device="host", gpu=False)
     report("results")
     assert [line for line in page("README.md").splitlines() if "[demo]" in line] == [
-        "| [demo](demo.md) | card | new is 4.00× faster than old. | close | 5 |  |",
-        "| [demo](demo.md) | host | new is 2.00× slower than old. | close | 5 |  |",
+        "| [demo](demo.md) | a-new | card | new is 4.00× faster than old. | close | 5 |  |",
+        "| [demo](demo.md) | cpu | host | new is 2.00× slower than old. | close | 5 |  |",
     ]
     assert "| z-old | card |  | new is 2.00× faster than old. |" in page("demo.md")
 

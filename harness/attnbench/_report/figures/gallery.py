@@ -11,7 +11,8 @@ from attnbench._report.figures.choice import charts
 from attnbench._report.figures.history import history
 from attnbench._report.folder import FIGURES, digest
 
-PANEL_BUDGET = 300  # drawing takes most of a report's time, so it is bounded
+# Drawing takes most of a report's time, so it is bounded. A figure costs one more than its panels.
+BUDGET = 340
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,12 @@ def gallery(suites: Sequence[Suite], known: Callable[[str], str | None] | None) 
         waiting += [(entry, entry.slug, charts(entry)) for entry in suite.current]
         waiting.append((suite.name, suite.slug, filter(None, map(history, [suite]))))
     figures: dict[Entry | str, list[Figure]] = {}
-    room = PANEL_BUDGET
+    room = BUDGET
     while waiting:
         turn, waiting = waiting, []
         for owner, slug, source in turn:
             if chart := next(source, None):
-                if (room := room - len(chart.panels)) < 0:
+                if (room := room - len(chart.panels) - 1) < 0:
                     return Gallery(figures, exhausted=True)
                 file = f"{FIGURES}/{slug}.{chart.kind}.svg"
                 figures.setdefault(owner, []).append(Figure(file, chart, _svg(file, chart, known)))
