@@ -103,7 +103,7 @@ def catalogue(paths: Iterable[Path]) -> list[Suite]:
 def _current(entries: Sequence[Entry]) -> tuple[Entry, ...]:
     """A record is current until newer, complete ones measure all of its arms on its device."""
     covered: set[object] = set()
-    current = []
+    current: list[Entry] = []
     for entry in reversed(entries):
         held = {(entry.device, arm.head.cell, arm.name) for arm in entry.judged.arms()}
         if not current or not held <= covered:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from statistics import median
 
 from attnbench._gate.arms import JudgedArm
@@ -272,4 +273,6 @@ def _by_metric(rows: Iterable[Row]) -> list[tuple[Metric, list[Row]]]:
 def _scale(axis: str, rows: Sequence[Row]) -> Scale:
     values = {_on(axis, row): show(row.cell.values[axis]) for row in rows}
     label = f"{axis} (tokens)" if axis in (CONTEXT, WIDTH) else axis
-    return Scale(label, log=True, ticks=tuple(Room().fit(sorted(values.items()), 8)))
+    steps = [b - a for a, b in pairwise(sorted(values))]
+    even = len(steps) > 7 and max(steps) <= 2 * min(steps)  # a log axis would crowd its ticks
+    return Scale(label, log=not even, ticks=tuple(Room().fit(sorted(values.items()), 8)))
