@@ -65,7 +65,7 @@ def read_config(folder: Path) -> Any:
         raise InputError(f"transformers rejects its config.json: {one_line(error)}") from None
     rope = config.rope_parameters
     if config.hidden_act != "silu":
-        raise InputError(f"its activation is {config.hidden_act}, and the decoder has only silu")
+        raise InputError(f"its activation is {config.hidden_act!r}, and the decoder has only silu")
     if rope["rope_type"] not in _FIXED_ROPES or rope.get("partial_rotary_factor", 1) != 1:
         raise InputError(f"its RoPE is {rope}; the decoder has {', '.join(_FIXED_ROPES)}, unsplit")
     return config
