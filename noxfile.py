@@ -9,6 +9,10 @@ import nox
 nox.options.sessions = ["lint", "types", "tests", "records"]
 nox.options.reuse_venv = "yes"
 
+_CRITERIA = sorted(Path("criteria").glob("*.toml"))
+_REPORT = ["attnbench", "report", "results", "--out=reports"]
+_REPORT += [f"--criteria={file}" for file in _CRITERIA]
+
 
 def _install(session: nox.Session) -> None:
     if session.venv_backend != "none":
@@ -47,12 +51,19 @@ def records(session: nox.Session) -> None:
             fresh, committed = f"{scratch}/{suite}", f"results/{suite}-cpu"
             session.run("attnbench", "run", suite, "--device=cpu", "--runs=3", f"--out={fresh}")
             session.run("attnbench", "gate", fresh, f"--previous={committed}", "--untimed")
-    for criteria in sorted(Path("criteria").glob("*.toml")):
+    for criteria in _CRITERIA:
         lines = tomllib.loads(criteria.read_text(encoding="utf-8"))["criterion"]
         suites = dict.fromkeys(line["suite"] for line in lines if "suite" in line)
         folders = [f"results/{suite}-h100" for suite in suites]
         session.run("attnbench", "gate", *folders, f"--criteria={criteria}")
-    session.run("attnbench", "report", "results", "--out=reports", "--check")
+    session.run(*_REPORT, "--check")
+
+
+@nox.session
+def reports(session: nox.Session) -> None:
+    """Make reports/ again from results/."""
+    _install(session)
+    session.run(*_REPORT)
 
 
 @nox.session

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 import attnbench
-from attnbench_kernels import paged_attention
+from attnbench_kernels import paged_attention, path_counts
 from attnbench_suites import checks
 
 KERNEL_TIME = attnbench.Metric("profiler_time", "us")
@@ -34,10 +34,11 @@ def kernel_time(call: Callable[[], object]) -> float:
 
 
 @attnbench.suite(inputs=["exposed", "hidden"], context=[2048, 8192, 32768, 131072])
-def timer(inputs: str, context: int, device: str) -> dict[str, attnbench.Call]:
+def timer(inputs: str, context: int, device: str) -> attnbench.Comparison:
     if device != "cuda":
         raise attnbench.Unsupported("it needs a GPU")
     tensors = checks.build(checks.Case.of("32/8x128", lengths=(context,)), device).tensors
     call = functools.partial(paged_attention, *tensors)
     timed = (paged_attention, tensors) if inputs == "exposed" else (call, ())
-    return {"native": attnbench.Call(*timed, counters=lambda: {KERNEL_TIME: kernel_time(call)})}
+    arm = attnbench.Call(*timed, counters=lambda: {KERNEL_TIME: kernel_time(call)})
+    return attnbench.Comparison({"native": arm}, paths=path_counts)

@@ -65,7 +65,10 @@ def finding(rows: Sequence[Row]) -> str:
         if (sentence := _arm_finding(arm, baseline, own))
     ]
     if not sentences:
-        return "Nothing was compared." if main else "Nothing was measured."
+        alone = ", ".join(dict.fromkeys(row.arm for row in main if not row.baseline))
+        if main and not any(row.baseline for row in main):
+            return f"{alone} was measured, with no other arm to compare."
+        return "Nothing could be compared." if main else "Nothing was measured."
     rest = len(sentences) - _MOST_ARMS_NAMED
     more = [f"The table has {plural(rest, 'more arm')}."] * (rest > 0)
     return " ".join(sentences[:_MOST_ARMS_NAMED] + more)
@@ -90,7 +93,7 @@ def _arm_finding(arm: str, baseline: str, rows: Sequence[Row]) -> str:
             Verdict.FASTER: f"is {size} faster than {baseline}",
             Verdict.SLOWER: f"is {size} slower than {baseline}",
             Verdict.SAME: f"is as fast as {baseline}",
-            Verdict.INCONCLUSIVE: f"is undecided against {baseline}",
+            Verdict.INCONCLUSIVE: f"is undecided at {size} the speed of {baseline}",
         }[verdict]
         parts.append(phrase + where(len(estimates)))
     return f"{'The suite' if arm == WHOLE_CELL else arm} {'; '.join(parts)}." if parts else ""
