@@ -33,7 +33,7 @@ def paged_attend(
     QK_DIM: tl.constexpr, V_DIM: tl.constexpr, K_CHUNKS: tl.constexpr, V_CHUNKS: tl.constexpr,
     V_IN_K: tl.constexpr, OPERAND: tl.constexpr, INDEX: tl.constexpr, BLOCK_SCALED: tl.constexpr,
     CAPPED: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, STAGES: tl.constexpr,
-    OVERLAP: tl.constexpr, IN_LANES: tl.constexpr, TOUCH: tl.constexpr,
+    OVERLAP: tl.constexpr, IN_LANES: tl.constexpr,
 ) -> None:  # fmt: skip
     PACKED: tl.constexpr = 2 if k.dtype.element_ty == tl.int16 else 1
     rest, row_tile = divided(tl.program_id(0), row_tiles, tiles_magic, tiles_shift)
@@ -57,7 +57,7 @@ def paged_attend(
         at = slot * share
         stop_at = tl.minimum(at + share, total)
     next_length = tl.load(lengths + sequence, at < stop_at, 0)
-    if IN_LANES and TOUCH:
+    if IN_LANES:
         # The table is read after the length, and this lets the two trips to memory overlap.
         ahead = tl.minimum((lane + tl.arange(0, 4) * lanes) * KEYS, capacity - 1)
         ahead = divided(ahead, page_size, page_magic, page_shift)[0]

@@ -1,6 +1,6 @@
 """Tile sizes and block counts, by rule from the shape and the device.
 
-The rules come from sweeps on Hopper GPUs, by graph replay over inputs that rotate past the L2.
+The rules come from sweeps on an H100 and an H200, by graph replay over inputs that rotate past the L2.
 """
 
 from dataclasses import dataclass, replace
@@ -30,7 +30,6 @@ class Tiling:
     stages: int  # the table lookup takes half of them: 5 keep two tiles in flight, and 3 one
     blocks: int  # per multiprocessor
     columns: int = 64  # of a chunk: one cache line, so that a thread addresses few rows
-    touch: int = 1
 
     def smaller(self) -> "Tiling":
         """What to try where this needs more shared memory than the device has."""
@@ -46,7 +45,6 @@ class MergeTiling:
     parts: int
     rows: int
     columns: int
-    warps: int = 1  # so that no reduction needs a barrier
 
 
 def tiling(call: Call, operand: torch.dtype, device: Device) -> Tiling:
@@ -58,10 +56,13 @@ def tiling(call: Call, operand: torch.dtype, device: Device) -> Tiling:
     # Two tiles in flight fill up to two thirds of the shared memory.
     fitting = device.shared_bytes // 3 // (values * operand.itemsize)
     keys = min(128, max(16, next_power_of_2(fitting + 1) // 2))
+    # In a batch, further blocks work while one changes sequence. A lone sequence gains more from
+    # having few parts to merge.
+    alone = batch == 1 and not call.invariant
     if operand == torch.float32:
         return Tiling(16, max(16, keys // 2), warps=4, stages=3, blocks=2)
     if call.k.element_size() == 1:
-        if values > 256:
+        if values > 256 or (alone and rows == 16 and not call.block_scaled):
             return Tiling(16, keys, warps=4, stages=5, blocks=2, columns=128)
         if rows > 16 and not call.block_scaled:
             return Tiling(32, keys, warps=4, stages=5, blocks=2, columns=128)
@@ -69,9 +70,6 @@ def tiling(call: Call, operand: torch.dtype, device: Device) -> Tiling:
         return Tiling(16, 32, warps=1, stages=5, blocks=8, columns=128)
 
     rows = min(rows, 64 if v_dim <= 128 else 32)  # the sums must fit in registers
-    # In a batch, a second block works while the first changes sequence. A lone sequence gains
-    # more from having half as many parts to merge.
-    alone = batch == 1 and not call.invariant
     if keys < 64 or (alone and rows == 16):
         return Tiling(rows, keys, warps=4, stages=5, blocks=1)
     return Tiling(rows, keys // 2, warps=4, stages=5, blocks=1 if alone and rows == 64 else 2)

@@ -104,8 +104,7 @@ def _attend(call: Call, deal: _Deal, tiling: tuning.Tiling, device: tuning.Devic
         *(qk_dim, v_dim, k_chunks, v_chunks, call.v_is_prefix_of_k),
         *(_TRITON_TYPES[_operand(call)], tl.int64 if far else tl.uint32),
         *(call.block_scaled, call.softcap is not None),
-        *(tiling.rows, tiling.keys, tiling.stages, device.overlaps),
-        *(deal.lanes > 0, bool(tiling.touch)),
+        *(tiling.rows, tiling.keys, tiling.stages, device.overlaps, deal.lanes > 0),
     )
     grid = (deal.slots * kv_heads * row_tiles, 1)
     return Kernel(paged_attend, grid, pointers, constants, tiling.warps)
@@ -123,7 +122,7 @@ def _merge(call: Call, deal: _Deal, device: tuning.Device) -> Kernel:
         *(deal.slots, deal.lanes, deal.part_rows),
         *(tiling.parts, tiling.rows, tiling.columns, device.overlaps),
     )
-    return Kernel(paged_merge, grid, pointers, constants, tiling.warps)
+    return Kernel(paged_merge, grid, pointers, constants, warps=1)  # so it needs no barriers
 
 
 def _operand(call: Call) -> torch.dtype:
