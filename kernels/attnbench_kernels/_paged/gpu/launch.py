@@ -1,11 +1,13 @@
 """Binds a call's kernels once, so that repeating the call costs little host time."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cuda  # torch.empty at a third of the host time
 
 from attnbench_kernels._counters import taken
 from attnbench_kernels._paged.call import Call, Result
@@ -18,7 +20,7 @@ class Launch:
     """Serves all calls with the same shapes, strides, types and options. It holds no tensor."""
 
     def __init__(self, call: Call) -> None:
-        self._device, self._index = call.q.device, call.q.get_device()
+        self._index = call.q.get_device()
         device = _device(self._index)
         with torch.cuda.device(self._index):
             work = describe(call, device)
@@ -26,9 +28,10 @@ class Launch:
                 work = describe(call, device, work.tiling.smaller())
             self._attend = _bound(work.attend, device)
             self._merge = _bound(work.merge, device) if work.merge else None
-        self._shape = (*call.q.shape[:3], call.v.shape[3])
-        self._dtype, self._return_lse = call.q.dtype, call.return_lse
-        self._part_floats, self._planned = work.part_floats, work.planned
+        self._out = _dense((*call.q.shape[:3], call.v.shape[3]), call.q.dtype)
+        self._lse = _dense(call.q.shape[:3], torch.float32) if call.return_lse else None
+        self._parts = _dense((work.part_floats,), torch.float32)
+        self._planned = work.planned
 
     def __call__(self, addresses: Sequence[int], lengths_tensor: Tensor) -> Result:
         """Takes the addresses of `Call.tensors`, with 0 for each that is absent."""
@@ -41,13 +44,13 @@ class Launch:
         elif not ends:
             plan = paged_plan(lengths_tensor)
             ends = plan._ends.data_ptr()
-        out = torch.empty(*self._shape, dtype=self._dtype, device=self._device)
+        out = _empty_strided_cuda(*self._out)
         lse, lse_at, parts_at = None, 0, 0
-        if self._return_lse:
-            lse = torch.empty(*self._shape[:3], dtype=torch.float32, device=self._device)
+        if self._lse:
+            lse = _empty_strided_cuda(*self._lse)
             lse_at = lse.data_ptr()
         if self._merge:
-            parts = torch.empty(self._part_floats, dtype=torch.float32, device=self._device)
+            parts = _empty_strided_cuda(*self._parts)
             parts_at = parts.data_ptr()
         stream, out_at = torch._C._cuda_getCurrentRawStream(self._index), out.data_ptr()
         self._attend(
@@ -58,6 +61,11 @@ class Launch:
             self._merge(stream, out_at, parts_at, lengths, sinks, ends, lse_at)
         taken["paged.triton"] += 1
         return out, lse
+
+
+def _dense(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Any, ...]:
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple(shape), strides, dtype
 
 
 @cache
