@@ -87,8 +87,9 @@ def prefill_attention(
         )[0]  # fmt: skip
     # Heads too wide for flash are wide enough for plain products to keep the matrix units busy.
     backend = "materialized" if q.is_cuda and shape.qk_dim > _FLASH_MAX_DIM else "fallback"
-    arguments, keywords = sequence.paged(layer, sequence.length)
-    return "gather", paged_attention(q, *arguments, **keywords, **_options(heads), backend=backend)
+    (k, v, table, lengths), keywords = sequence.paged(layer, sequence.length)
+    keywords |= _options(heads)
+    return "gather", paged_attention(q, k, v, table, lengths, **keywords, backend=backend)
 
 
 def _flash_serves(heads: Heads, q: Tensor) -> bool:
