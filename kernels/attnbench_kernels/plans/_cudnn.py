@@ -154,4 +154,6 @@ class CudnnPlan:
         if sinks is not None:
             pointers[_SINKS] = sinks.data_ptr()
         self._graph.execute(pointers, workspace.data_ptr(), _handle(self._cudnn, index))
+        if not isinstance(lengths, int):  # cuDNN can leave NaN in the rows of an empty sequence
+            out.masked_fill_((lengths == 0).view(-1, 1, 1, 1), 0)
         return out if rows == key.width else out[:, -1:].contiguous()

@@ -66,7 +66,7 @@ def test_ring_buffer(attend, tensors, check, device, rotation, as_tensor):
     check(attend(q, *ring, lengths, window=128, rotation=rotation), q, k, v, 140, window=128)
 
 
-@pytest.mark.parametrize("dims", [(192, 128), (80, 80), (256, 256)])
+@pytest.mark.parametrize("dims", [(192, 128), (80, 80), (512, 512)])
 def test_head_dims_and_scale(attend, tensors, check, dims):
     q, k, v = tensors(slots=70, heads=(6, 1), dims=dims)
     check(attend(q, k, v, scale=0.05), q, k, v, 70, scale=0.05)
@@ -117,7 +117,6 @@ def test_gradients_stay_out_of_the_plans(tensors, device):
         (torch.float32, 64, None, "f16 or bf16"),
         (torch.bfloat16, 64, 2.0, "soft cap"),
         (torch.bfloat16, 20, None, "multiples of 8"),
-        (torch.bfloat16, 1024, None, "no plan for these shapes"),
     ],
 )
 def test_forcing_raises_where_cudnn_has_no_plan(tensors, check, dtype, dim, softcap, reason):

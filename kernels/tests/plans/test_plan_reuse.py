@@ -11,6 +11,7 @@ from attnbench_kernels.plans import (
     PlanLimitWarning,
     _cudnn,
 )
+from attnbench_kernels.plans._key import RefusedError
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +41,7 @@ def test_uneven_growth_builds_only_at_a_boundary(tensors, device):
         for n in (249, 250, 254, 256, 259, 260)
     ]
     assert builds_per_call(plans, calls) == [1, 0, 0, 0, 1, 0]
-    assert plans.explain_miss() == {"keys": (256, 512)}
+    assert plans.explain_miss()["keys"] == (256, 512)
     assert copies() - before == (2 * len(calls) if device == "cuda" else 0)
 
 
@@ -122,6 +123,23 @@ def test_a_missing_frontend_names_the_extra(tensors, monkeypatch):
     monkeypatch.setattr(_cudnn, "_frontend", lambda: None)
     with pytest.raises(NoFusedPlanError, match=r"attnbench\[cudnn\]"):
         PlanCache().attend(*tensors(), force_fused=True)
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_a_refused_shape_takes_plain_ops_and_is_asked_for_once(tensors, check, monkeypatch):
+    asked = []
+
+    def refuse(key):
+        asked.append(key)
+        raise RefusedError("there is no such plan")
+
+    monkeypatch.setattr("attnbench_kernels.plans._cache.TracedPlan", refuse)
+    q, k, v = tensors()
+    plans = PlanCache()
+    check(plans.attend(q, k, v, 99), q, k, v, 99)
+    with pytest.raises(NoFusedPlanError, match="there is no such plan"):
+        plans.attend(q, k, v, 300, force_fused=True)
+    assert (len(asked), plans.stats().builds) == (1, 0)
 
 
 def test_bad_settings_are_named(monkeypatch):
