@@ -7,7 +7,7 @@ import torch
 
 from .._paged.entry import paged_attention
 from ..plans import PlanCache
-from . import _any_mask, _token_pages
+from . import _any_mask, _flash, _token_pages
 from ._masks import step_of
 
 _DECODE_WIDTH = 16  # the widest step that counts as decoding rather than prefill
@@ -44,11 +44,9 @@ class Attention:
         if mask is not None and options.get("indices") is not None:
             mask = _any_mask.only_keys(mask, options["indices"])
 
-        q = query.transpose(1, 2)
-        if not (
-            needs_sdpa or torch.compiler.is_compiling() or _needs_gradients(q, key, value, sinks)
-        ):
-            out = self._by_kernel(q, key, value, mask, scaling, sinks, softcap)
+        compiling = torch.compiler.is_compiling()
+        if not (needs_sdpa or compiling or _needs_gradients(query, key, value, sinks)):
+            out = self._by_kernel(query, key, value, mask, scaling, sinks, softcap)
             if out is not None:
                 return out, None
         if not beyond_sdpa:
@@ -56,12 +54,13 @@ class Attention:
             return _any_mask.sdpa(module, query, key, value, mask, **options), None
         causal = options.get("is_causal")
         causal = getattr(module, "is_causal", True) if causal is None else causal
+        q = query.transpose(1, 2)
         scale = q.shape[3] ** -0.5 if scaling is None else scaling
         return _any_mask.ops(q, key, value, mask, causal, scale, sinks, softcap), None
 
     def _by_kernel(
         self,
-        q: torch.Tensor,
+        query: torch.Tensor,
         k: torch.Tensor,
         v: torch.Tensor,
         mask: torch.Tensor | None,
@@ -69,22 +68,27 @@ class Attention:
         sinks: torch.Tensor | None,
         softcap: float | None,
     ) -> torch.Tensor | None:
-        """The output of the paged kernel or of a plan, or None where neither suits the call."""
+        """The output of a kernel or of a plan, or None where none suits the call."""
         step = step_of(mask)
-        batch, width, _, _ = q.shape
-        if mask is None or step is None or mask.shape != (batch, 1, width, k.shape[2]):
+        (batch, _, width, _), keys = query.shape, k.shape[2]
+        if mask is None or step is None or mask.shape != (batch, 1, width, keys):
             return None
-        if not q.dtype == k.dtype == v.dtype or q.dtype not in _KERNEL_DTYPES:
+        if not query.dtype == k.dtype == v.dtype or k.dtype not in _KERNEL_DTYPES:
             return None  # autocast leaves mixed types for SDPA to settle
         band, decoding = step.band, width <= _DECODE_WIDTH
-        window = band.window if band else None
+        plain = sinks is None and softcap is None
+        if self.native and plain and k.is_cuda and band and band.shows_all(width, keys):
+            out = _flash.attend_all(query, k, v, scale)
+            if out is not None:
+                return out
+        q, window = query.transpose(1, 2), band.window if band else None
         if self.native and decoding and (band or width == 1):
             k, v = _token_pages.alike(k, v)
             return paged_attention(
                 q, _token_pages.pool(k), _token_pages.pool(v), *_token_pages.tables(step, mask, k),
                 scale=scale, window=window, sinks=sinks, softcap=softcap, backend=self.backend,
             )  # fmt: skip
-        if band and (decoding or sinks is not None or softcap is not None):
+        if band and (decoding or not plain):
             return self.plans.attend(
                 q, k, v, band.length, scale=scale, window=window, sinks=sinks, softcap=softcap
             )

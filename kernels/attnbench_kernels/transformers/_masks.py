@@ -29,6 +29,10 @@ class Band:
     length: int
     window: int | None
 
+    def shows_all(self, width: int, keys: int) -> bool:
+        """Whether it hides nothing, as in the usual decode step."""
+        return width == 1 and self.length == keys <= (self.window or keys)
+
 
 @dataclass(frozen=True)
 class Step:
@@ -49,8 +53,8 @@ def make_mask(*, config: Any = None, **arguments: Any) -> torch.Tensor | None:
 
     band = _band(**arguments)
     width, keys = arguments["q_length"], arguments["kv_length"]
-    if build is sdpa_mask and band and width == 1 and band.length == keys <= (band.window or keys):
-        # The usual decode step sees every key, which takes no launch to say.
+    if build is sdpa_mask and band and band.shows_all(width, keys):
+        # A view of one value takes no launch to make.
         mask = _true(arguments["device"]).expand(arguments["batch_size"], 1, 1, keys)
     else:
         # Only a first prefill may go without a mask: there torch's causality is the right one.

@@ -9,8 +9,8 @@ def register(
 ) -> PlanCache:
     """Make `attn_implementation=name` available, and return the plan cache that it will use.
 
-    With `native` (by default ATTNBENCH_NATIVE, read now) decode steps use the paged kernel;
-    without it they use the plans. Registering a name again replaces its settings.
+    With `native` (by default ATTNBENCH_NATIVE, read now) decode steps use kernels that need no
+    plan; without it they use the plans. Registering a name again replaces its settings.
     """
     try:
         from transformers import AttentionInterface, AttentionMaskInterface

@@ -183,7 +183,10 @@ def test_bf16_errs_no_more_than_eager_attention_does(kind, native):
             :, 250:
         ].float()
 
+    before = Counter(path_counts())
     ours, plain = logits("attnbench"), logits("eager")
+    flashes = (Counter(path_counts()) - before)["transformers.flash"]
+    assert flashes == (2 * 4 if native and kind == "llama" else 0)
     model.float()
     exact = logits("eager")
     assert (ours - exact).norm() <= 2 * (plain - exact).norm()
