@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import _empty_strided_cuda  # torch.empty at a third of the host time
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from attnbench_kernels._counters import taken
 from attnbench_kernels._paged.call import Call, Result
@@ -64,6 +64,7 @@ class Launch:
 
 
 def _dense(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Any, ...]:
+    """Arguments for the allocator of compiled code, which takes a third of torch.empty's time."""
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     return tuple(shape), strides, dtype
 

@@ -1,6 +1,6 @@
 """Tile sizes and block counts, by rule from the shape and the device.
 
-The rules come from sweeps on an H100 and an H200, by graph replay over inputs that rotate past the L2.
+The rules come from sweeps on an H100 and an H200, with a cold L2.
 """
 
 from dataclasses import dataclass, replace
