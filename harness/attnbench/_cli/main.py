@@ -61,7 +61,9 @@ def application(wanted: str = "") -> typer.Typer:
 
 
 def main() -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # SIGINT too: a shell starts its background jobs with it ignored.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     try:
         application("".join(sys.argv[1:2]))(prog_name="attnbench")
     except InputError as error:

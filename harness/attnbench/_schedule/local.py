@@ -3,6 +3,7 @@
 import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 
 from attnbench._arms.protocol import Stage
 from attnbench._model.cell import Cell
@@ -11,13 +12,17 @@ from attnbench._schedule.shift import Sweep, work
 from attnbench._watch.device import Device
 
 _WIND_DOWN_SECONDS = 2.0
+# A signal may land on any thread, and then does not end the main thread's wait.
+_WAKE_SECONDS = 0.2
+
+_News = queue.SimpleQueue[Outcome | BaseException | None]
 
 
 def run_locally(
     sweep: Sweep, stages: Mapping[Device, Stage], done: Callable[[Outcome], None]
 ) -> None:
     """Every run of a cell goes to one device. `done` is called in this thread."""
-    news: queue.SimpleQueue[Outcome | BaseException | None] = queue.SimpleQueue()
+    news: _News = queue.SimpleQueue()
     stop = threading.Event()
     labels = {d: d.name + f" #{d.index}" * (len(stages) > 1) for d in stages}
 
@@ -37,7 +42,7 @@ def run_locally(
         thread.start()
     try:
         for _ in threads:
-            while (item := news.get()) is not None:
+            while (item := _next(news)) is not None:
                 if isinstance(item, BaseException):
                     raise item
                 done(item)
@@ -47,3 +52,9 @@ def run_locally(
             stage.close()
         for thread in threads:
             thread.join(_WIND_DOWN_SECONDS)
+
+
+def _next(news: _News) -> Outcome | BaseException | None:
+    while True:
+        with suppress(queue.Empty):
+            return news.get(timeout=_WAKE_SECONDS)

@@ -1,10 +1,19 @@
 """Interrupting a sweep, and finishing it."""
 
 import signal
+import threading
 import time
 
 import psutil
 import pytest
+
+from attnbench._arms.protocol import BudgetSpent, Limits
+from attnbench._model.cell import Cell
+from attnbench._model.plan import Plan
+from attnbench._record.journal import Journal
+from attnbench._schedule.local import run_locally
+from attnbench._schedule.shift import Sweep
+from attnbench._watch.device import cpu
 
 # The third job waits for as long as the file `hold` exists.
 SUITE = """
@@ -74,3 +83,26 @@ def test_a_spent_budget_keeps_what_was_measured_and_blames_no_arm(user):
     ran = user.finish(process)
     assert set(ran.column("status").values()) == {"ok"}
     assert (ran.meta["complete"], "incomplete" in ran.concerns) == (False, True)
+
+
+def test_ctrl_c_is_heard_whichever_thread_it_lands_on(tmp_path):
+    class Stuck:
+        closed = threading.Event()
+
+        def lineup(self, job):
+            signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+            self.closed.wait(120)
+            raise BudgetSpent
+
+        def close(self):
+            self.closed.set()
+
+    sweep = Sweep(Plan("stuck", (Cell(),)), Journal(tmp_path), Limits(120))
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    began = time.monotonic()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run_locally(sweep, {cpu(): Stuck()}, print)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert time.monotonic() - began < 120  # it did not wait for the arm to give up
