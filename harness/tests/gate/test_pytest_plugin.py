@@ -69,7 +69,9 @@ def test_no_torch():
 def _pytest(folder, *options):
     plugins = ["-p", "attnbench._pytest.plugin", "-p", "pytest_benchmark.plugin"]
     command = [sys.executable, "-m", "pytest", *plugins, "--junitxml=junit.xml", *options]
-    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    # pytest-benchmark switches itself off where it sees xdist's variables.
+    environment = {name: value for name, value in os.environ.items() if "XDIST" not in name}
+    environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     subprocess.run(command, cwd=folder, env=environment, capture_output=True)
     cases = ElementTree.parse(folder / "junit.xml").iter("testcase")
     return {

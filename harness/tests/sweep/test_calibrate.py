@@ -1,16 +1,23 @@
 """`attnbench calibrate` runs, and counts what its record holds."""
 
+import json
 
-def test_the_error_rates_count_the_trials_verdicts(user):
-    ran = user.type(
-        "calibrate", "--trials", "2", "--runs", "3", "--planted", "50%", "--out", "record"
-    )
-    assert ran.status == 0
-    rates, machine = ran.meta["tables"]
-    slower = [
-        extra for (extra, _, _), verdict in ran.column("verdict").items() if verdict == "slower"
-    ]
-    alarms = slower.count("0")
+from typer.testing import CliRunner
+
+from attnbench._cli.main import application
+
+
+def test_the_error_rates_count_the_trials_verdicts(tmp_path, monkeypatch):
+    monkeypatch.setattr("attnbench._calibrate.trials._SIZING_RUNS", 2)
+    monkeypatch.setattr("attnbench._calibrate.trials._SIZING_STEPS", 1)
+    monkeypatch.setattr("attnbench._cli.calibrate._RUNS_APART", 2)
+    words = ["--trials=2", "--runs=3", "--planted=50%", "--device=cpu", f"--out={tmp_path}/record"]
+    ran = CliRunner().invoke(application("calibrate"), ["calibrate", *words, "--json"])
+    assert ran.exit_code == 0, ran.output
+    record = json.loads(ran.stdout)
+    rates, machine = record["meta"]["tables"]
+    slower = [row["axis.extra"] for row in record["summary"] if row["verdict"] == "slower"]
+    alarms = slower.count(0)
     assert rates["rows"][0] == ["attnbench", f"{alarms} of 2", f"{len(slower) - alarms} of 2"]
     assert len(rates["rows"]) == 3
     assert machine["rows"][-1][0] == "suggested --margin"
