@@ -113,5 +113,6 @@ def _lay_out(
         checkout.build(build, ours, "this tree")
         checkout.build(build, theirs, label)
     roots = (*(Path(path).resolve() for path in paths), *(work / root for root in _USUAL_ROOTS))
-    sides = (Redirect(work, side, roots) for side in (ours, theirs))
-    return TwoTrees(source.name, source.target, next(sides), next(sides), label, commit)
+    here = Redirect(work, ours, roots, scratch / "our-extensions")
+    there = Redirect(work, theirs, roots, scratch / "their-extensions")
+    return TwoTrees(source.name, source.target, here, there, label, commit)

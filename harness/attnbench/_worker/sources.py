@@ -14,7 +14,8 @@ from attnbench._model.cell import Value
 
 SWITCH_PREFIX = "ATTNBENCH_"
 # Compilers write modules into caches; those are results, not sources.
-_GENERATED = ("/.cache/", "/.triton/", "/torchinductor_")
+_GENERATED = ("/torch_extensions/", "/.cache/flashinfer/", "/.triton/", "/torchinductor_")
+_INSTALLED = ("/site-packages/", "/dist-packages/")
 
 
 def file_digest(path: str) -> str:
@@ -29,7 +30,8 @@ def file_digest(path: str) -> str:
 @cache
 def _installed_roots() -> tuple[str, ...]:
     roots = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    roots += filter(None, map(os.environ.get, ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")))
+    caches = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR")
+    roots += filter(None, map(os.environ.get, caches))
     return tuple(
         {os.path.join(form(root), "") for root in roots for form in (str, os.path.realpath)}
     )
@@ -38,7 +40,7 @@ def _installed_roots() -> tuple[str, ...]:
 @cache
 def is_measured(file: str) -> bool:
     """Whether a file is somebody's work in progress, and not part of Python or of a library."""
-    installed = file.startswith(_installed_roots()) or "-packages/" in file
+    installed = file.startswith(_installed_roots()) or any(part in file for part in _INSTALLED)
     return os.path.isabs(file) and not installed and not any(part in file for part in _GENERATED)
 
 

@@ -16,10 +16,13 @@ class Redirect:
     work: Path  # the work tree's root
     tree: Path  # the root to import from instead; it may be the same
     roots: tuple[Path, ...]  # folders of the work tree to search before any installed copy
+    extensions: Path  # torch builds extensions by name, so two trees must not share a folder
 
     def install(self, kept: str) -> None:
         """`kept` is the suite's file or module. It and the harness stay the work tree's."""
         sys.dont_write_bytecode = True
+        if self.tree != self.work:
+            os.environ["TORCH_EXTENSIONS_DIR"] = str(self.extensions)
         sys.path[:0] = map(str, self.roots)
         packages = {"attnbench"} | (set() if kept.endswith(".py") else {kept.partition(".")[0]})
         sys.meta_path.insert(0, _Finder(self, packages))

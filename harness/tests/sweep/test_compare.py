@@ -93,3 +93,16 @@ def test_a_suite_that_takes_nothing_from_the_other_tree_is_refused(repository):
 
 def test_an_unknown_revision_is_named(repository):
     assert "--rev mian: no such commit" in compare(repository, "--rev", "mian").err
+
+
+def test_a_folder_of_any_name_is_redirected_and_extensions_are_built_apart(repository):
+    code = "import os\nMS = {}\nIDS = [len(os.environ.get('TORCH_EXTENSIONS_DIR', '')) > 0]"
+    repository.environment.pop("TORCH_EXTENSIONS_DIR", None)
+    engine(repository, 1.0, root="ml-packages")
+    repository.write("ml-packages/engine/cost.py", code.format(4.0), prelude="")
+    git(repository, "add", ".")
+    git(repository, "commit", "-qm", "Move")
+    repository.write("ml-packages/engine/cost.py", code.format(8.0), prelude="")
+    ran = compare(repository, "--rev", "HEAD", "--path", "ml-packages", "--set", "n=1")
+    assert ran.column("median") == {("1", "native@HEAD"): "4", ("1", "native"): "8"}
+    assert "token 0 is 0, not 1" in ran.column("reason")["1", "native"]
