@@ -22,6 +22,11 @@ class PagedArms:
     """
 
     def __init__(self, case: checks.Case, device: str, seed: int | None = None) -> None:
+        if max(case.lengths) < case.width:
+            raise attnbench.InputError(
+                f"a context of {max(case.lengths)} is less than the width, {case.width}. "
+                "The context counts the new tokens too"
+            )
         # The harness seeds `random` for every run, so that each gets other values and pages.
         self.case = replace(case, seed=random.getrandbits(31) if seed is None else seed)
         self.device = device

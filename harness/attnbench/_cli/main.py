@@ -1,5 +1,6 @@
 """The `attnbench` program: its commands, and its exit statuses."""
 
+import io
 import pkgutil
 import signal
 import sys
@@ -64,6 +65,8 @@ def main() -> NoReturn:
     # SIGINT too: a shell starts its background jobs with it ignored.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # not every locale has µ and ×
     try:
         application("".join(sys.argv[1:2]))(prog_name="attnbench")
     except InputError as error:

@@ -92,4 +92,4 @@ def _line(words: list[str]) -> tuple[str, ...]:
 
 
 def resume_hint(options: Invocation, folder: Path) -> str:
-    return shlex.join([*options.line[:2], "--resume", os.path.relpath(folder)])
+    return shlex.join([*options.line[:2], "--resume", str(folder)])

@@ -57,6 +57,8 @@ def measure(
         stages, outline = _set_stages(source, options, limits, stack)
         plan = options.plan(source.name, outline.cells, source.patience)
         plan, device = replace(plan, separate=outline.separate), next(iter(stages))
+        if not plan.own_cells:
+            raise InputError(f"--shard {options.shard} is empty: the sweep has too few cells")
         if options.dry_run:
             _show_plan(Meta(plan, outline.question), list(stages), options.as_json)
             return Measured(Exit.FINE)

@@ -42,7 +42,7 @@ def find_python(suite: str | None, kernels: Sequence[str] | None = None) -> Pyth
         return PythonSource(function or Path(file).stem, target)
     known = installed()
     if suite not in known:
-        raise unknown("suite", suite, known)
+        raise unknown("suite", suite, [*known, *filter(os.path.isfile, [f"{suite}.py"])])
     return PythonSource(suite, Target(known[suite].location, known[suite].function, added))
 
 

@@ -57,6 +57,14 @@ def agreement(
     return found
 
 
+def shortfall(ours: Evidence, twin: Evidence) -> Agreement | None:
+    """Arms may differ in what they return, but an arm and its twin from another tree may not."""
+    for what, mine, theirs in (("output", ours.digest, twin.digest), ("ids", ours.ids, twin.ids)):
+        if mine is None and theirs is not None and not ours.wrong:
+            return Agreement(Identity.DIFFERS, f"it gave no {what}, and its twin did")
+    return None
+
+
 def _alone(evidence: Evidence, inputs_matter: bool) -> Agreement:
     if evidence.wrong:
         return Agreement(Identity.WRONG, evidence.wrong)

@@ -31,7 +31,12 @@ def _shortened(match: re.Match[str]) -> str:
     # A URL's route, such as /v1/completions, starts with no folder of this machine.
     if path.parts[1] == "dev" or not os.path.isdir("/" + path.parts[1]):
         return match[0]
-    return f".../{path.name}"
+    # The folder tells two builds apart, unless it names a user.
+    homes = {Path.home().parent, Path("/home"), Path("/Users")}
+    parts = [p.name for p in (path.parent, path) if len(p.parts) > 2 and p.parent not in homes]
+    if parts[1:] and Path.home().name in re.split(r"\W+", parts[0]):
+        del parts[0]
+    return "/".join(["...", *parts])
 
 
 @cache

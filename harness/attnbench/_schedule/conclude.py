@@ -6,7 +6,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from attnbench._arms.protocol import Stage
-from attnbench._judge.identity import Agreement, Witness, agreement, first_difference, ids_digest
+from attnbench._judge.identity import (
+    Agreement,
+    Witness,
+    agreement,
+    first_difference,
+    ids_digest,
+    shortfall,
+)
 from attnbench._judge.laps import reduce
 from attnbench._model.caution import Caution, Concern
 from attnbench._model.metric import LOSS
@@ -76,7 +83,9 @@ def _agreements(loop: Loop) -> dict[str, Agreement]:
         with loop.blaming(name):
             baseline = witnesses.get(loop.traces[name].baseline)
             require = None if name in loop.lineup.guests else loop.lineup.require
-            found[name] = agreement(witness, baseline, require, inputs_matter)
+            twin = baseline if name in loop.lineup.twins else None
+            lacking = shortfall(witness.evidence, twin.evidence) if twin else None
+            found[name] = lacking or agreement(witness, baseline, require, inputs_matter)
             if loop.plan.strict and found[name].identity is Identity.TIE:
                 found[name] = replace(found[name], identity=Identity.DIFFERS)
     return found

@@ -77,7 +77,7 @@ class Loop:
             recipes = {recipe.name: recipe for recipe in self.lineup.recipes}
             self.traces = {
                 name: Trace(recipes[name], baseline)
-                for name, baseline in _baselines(self.lineup, self.plan).items()
+                for name, baseline in _baselines(self.lineup, self.plan, self.job).items()
                 if name not in self.job.skip
             }
         order = rotated(self.alive(list(self.traces.values())), self.job.run - 1)
@@ -121,15 +121,19 @@ def rotated(items: Sequence[_T], turns: int) -> list[_T]:
     return [*items[start:], *items[:start]]
 
 
-def _baselines(lineup: Lineup, plan: Plan) -> dict[str, str]:
+def _baselines(lineup: Lineup, plan: Plan, job: Job) -> dict[str, str]:
     """The arms that the plan selects, each with its baseline. Baselines come first."""
     twins = set(lineup.twins.values())
     offered = [recipe.name for recipe in lineup.recipes if recipe.name not in twins]
     guests = filter(lineup.guests.__contains__, offered)
     chosen = list(dict.fromkeys(filter(None, (plan.baseline, *(plan.arms or offered), *guests))))
-    for name in chosen:
-        if name not in offered:
+    for name in [name for name in chosen if name not in offered]:
+        # In the first cell it is a typo. A later cell may just lack that arm.
+        if job.cell in plan.own_cells[:1]:
             raise unknown("arm", name, offered)
+        if name == chosen[0]:
+            raise ArmFailure(Status.UNSUPPORTED, f"this cell has no arm {name}")
+        chosen.remove(name)
     baselines: dict[str, str] = {}
     for name in chosen:
         if twin := lineup.twins.get(name):

@@ -86,7 +86,7 @@ class OpenCall:
         output = self._timer.output()
         parts = snapshot(output)
         bits = digest(parts)
-        reference = call.reference or (run.comparison.reference if parts else None)
+        reference = call.reference or run.comparison.reference
         wrong = run.mismatch(output, reference, call.inputs) if reference else None
         with self._copies.changed() as changed:
             follows = digest(snapshot(self._timer.output())) != bits if changed and parts else None

@@ -41,7 +41,6 @@ class OpenWorkload:
             self._unsteady = self._unsteady or first_difference(ids or (), self._ids)
         # Kept now: arms may share state, which the next arm's pass will overwrite.
         self._ids, self._parts = ids, snapshot(result.output)
-        self._output = result.output
         counters = self._workload.counters
         self._counters = readings(counters()) if counters else {}
         metrics = readings(result.metrics)
@@ -52,8 +51,8 @@ class OpenWorkload:
 
     def evidence(self) -> tuple[Evidence, Any]:
         workload, parts = self._workload, self._parts
-        reference = workload.reference or (self._run.comparison.reference if parts else None)
-        output = parts[0] if parts and len(parts) == 1 else self._output
+        reference = workload.reference or self._run.comparison.reference
+        output = parts[0] if parts and len(parts) == 1 else parts
         wrong = self._run.mismatch(output, reference) if reference else None
         if (expected := token_ids(workload.expected_ids)) is not None:
             wrong = wrong or first_difference(self._ids or (), expected)

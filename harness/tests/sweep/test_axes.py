@@ -58,7 +58,8 @@ def test_quantities():
 
 def test_paths_are_scrubbed_and_routes_are_not(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert scrub(f"{tmp_path}/a/b.py: no '/usr/lib/x.so'") == "a/b.py: no '.../x.so'"
+    assert scrub(f"{tmp_path}/a/b.py: no '/usr/lib/x.so'") == "a/b.py: no '.../lib/x.so'"
+    assert "alice" not in scrub("/home/alice/engine /home/alice")
     assert scrub("http://gpu7.internal:80/v1") == "http://HOST:80/v1"
     untouched = "32/8x128 tok/s http://localhost/usr/x POST /v1/completions"
     assert scrub(untouched) == untouched

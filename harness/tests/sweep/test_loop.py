@@ -137,3 +137,17 @@ def test_an_unseeded_baseline_that_disagrees_with_itself_is_reported_as_that():
     (second,) = run_job(stage, PLAN, Job(CELLS[0], 2, 0), first.arms).arms
     assert second.identity is Identity.DIFFERS
     assert "disagrees with itself: token 1 is 3, not 2" in second.reason
+
+
+def test_a_later_cell_may_lack_a_selected_arm():
+    stage, job = Stage(Arm("a", []), Arm("b", [])), Job(CELLS[1], 1, 0)
+    outcome = run_job(stage, replace(PLAN, arms=("a", "c")), job)
+    assert [arm.arm for arm in outcome.arms] == ["a"]
+    (whole,) = run_job(stage, replace(PLAN, baseline="c"), job).arms
+    assert whole.status is Status.UNSUPPORTED
+
+
+@pytest.mark.parametrize("before", [Evidence(digest="bits"), Evidence(ids=(1, 2))])
+def test_an_arm_that_lost_its_output_differs_from_its_twin(before):
+    stage = Stage(Arm("a@main", [], evidence=before), Arm("a", []), twins={"a": "a@main"})
+    assert run_job(stage, PLAN, Job(CELLS[0], 1, 0)).arms[1].identity is Identity.DIFFERS

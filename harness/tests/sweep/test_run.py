@@ -212,3 +212,14 @@ def test_the_parent_never_imports_torch(user):
         ran = subprocess.run(command, cwd=user.folder, capture_output=True, text=True, check=True)
         assert "cannot be loaded" not in ran.stderr
         assert "torch" not in {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
+
+
+def test_a_reference_binds_an_arm_that_returns_nothing_in_any_locale(user):
+    user.environment["PYTHONIOENCODING"] = "ascii"
+    ran = user.run("""
+        @attnbench.suite
+        def forgetful():
+            arms = {"right": lambda: 2.0, "empty": lambda: None}
+            return attnbench.Comparison(arms, reference=lambda: 2.0)
+    """)
+    assert (ran.status, ran.column("identity")) == (1, {"right": "close", "empty": "wrong"})
