@@ -44,7 +44,7 @@ def tests(session: nox.Session) -> None:
 
 @nox.session
 def records(session: nox.Session) -> None:
-    """Hold today's ids, counters, criteria and reports to the committed records. No clock counts."""
+    """Hold ids, counters, criteria and reports to the committed records. No clock counts."""
     _install(session)
     with tempfile.TemporaryDirectory() as scratch:
         for suite in ("paged", "plan-cache"):
