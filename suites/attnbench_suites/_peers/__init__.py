@@ -1,0 +1,1 @@
+"""The cells of the `peers` suite, and other projects' kernels as arms."""

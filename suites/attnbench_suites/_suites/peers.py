@@ -1,0 +1,62 @@
+"""How does the native kernel stand against the best other paged kernel, and against a pure read?
+
+By default the cells are the 18 headline ones. `--set draw=SEED` gives 12 drawn ones, and `--model`
+or any sweep option gives your own.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import attnbench
+from attnbench_suites import _models
+from attnbench_suites._arms import PagedArms
+from attnbench_suites._peers import flashinfer
+from attnbench_suites._peers.cells import HEADLINE, Sizes, drawn
+from attnbench_suites._read import read_arm
+
+_CPU_KEYS = 8192  # in a default cell's whole batch
+
+
+def _cells(device: str, given: Mapping[str, Sequence[str]]) -> list[dict[str, Any]]:
+    stored = {"storage": "f32"} if device == "cpu" else {}
+    if "draw" in given:
+        return [
+            {"draw": seed, "case": name, **asdict(sizes), **stored}
+            for seed in given["draw"]
+            for name, sizes in drawn(seed).items()
+        ]
+    if given and "case" not in given:
+        return [
+            {"case": "own", "model": model, **asdict(Sizes(shape.label)), **stored}
+            for model in given.get("model", ["llama-3.1-8b"])
+            for shape in _models.shapes(model)
+        ]
+    if unknown := set(given.get("case", ())) - set(HEADLINE):
+        raise attnbench.InputError(f"no case {min(unknown)!r}; use any of {', '.join(HEADLINE)}")
+    return [
+        {"case": name, **asdict(sizes), **(stored if sizes.storage != "fp8" else {})}
+        for name, sizes in HEADLINE.items()
+        if device != "cpu" or given or sizes.batch * sizes.context <= _CPU_KEYS
+    ]
+
+
+@attnbench.suite(cells=_cells)
+def peers(
+    layer: str, batch: int, context: int, width: int, storage: str, page: int, mix: str, device: str
+) -> attnbench.Comparison:
+    usual = "f32" if device == "cpu" else "bf16"
+    sizes = Sizes(layer, batch, context, width, storage, page, mix)
+    hnd = PagedArms(sizes.case(usual if storage.startswith("fp8") else storage), device)
+    laid = {"HND": hnd, "NHD": hnd.like(layout="NHD")}
+
+    def build(peer: flashinfer.Peer) -> attnbench.Lazy:
+        flashinfer.library(device)  # before any inputs are made for it
+        return laid[peer.layout].prepared(partial(peer.plan, laid[peer.layout].case))
+
+    rivals = {"gather": hnd.arm(backend="fallback")} if device == "cpu" else {}
+    for name, peer in flashinfer.peers(hnd.case).items():
+        rivals[name] = attnbench.Lazy(partial(build, peer))
+    arms = {"native": hnd.arm(), **rivals, "read": read_arm(hnd.case.bytes, device)}
+    return hnd.compare(arms, same_path=True)
