@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -25,6 +26,11 @@ _MOST_JOBS = 64  # further cells share jobs, as clusters limit how many one user
 _ATTEMPTS = 3  # in a row that journal nothing
 _POLL_SECONDS = 2.0
 _KILLING_SECONDS = 5.0  # for Slurm to end all of a job's processes
+_MINUTES = 60  # of a job, where the sweep has no budget
+# A user's defaults that would hide our jobs from squeue and scancel or send them to another
+# partition, and an enclosing job's that srun would apply to ours.
+_MISLEADING = re.compile(r"S(QUEUE|CANCEL|INFO)_|SBATCH_PARTITION$|SLURM_(CPU_BIND|MEM_PER_)")
+_ORDINARY_WAITS = ("", "None", "Priority", "Resources")
 
 
 def node_device(typed: str | None) -> Device:
@@ -70,6 +76,7 @@ def run_on_cluster(
         return True
 
     waiting = dict(enumerate(batches, 1))
+    told = set(_ORDINARY_WAITS)
     try:
         with suppress(BudgetSpent):
             while waiting:
@@ -85,6 +92,9 @@ def run_on_cluster(
                     )
                     if gone and not attend(batch, number):
                         del waiting[number]
+                    elif (reason := (queued or {}).get(batch.job.job_id, "")) not in told:
+                        told.add(reason)
+                        print(f"Slurm job {batch.job.job_id} is waiting: {reason}", file=sys.stderr)
                 time.sleep(_POLL_SECONDS * bool(waiting))
     finally:
         if jobs := [batch.job.job_id for batch in waiting.values() if batch.job]:
@@ -96,15 +106,19 @@ def _executor(sweep: Sweep, partition: str, kind: str) -> Any:
         import submitit
     except ImportError:
         raise InputError("--slurm needs submitit: install attnbench's [slurm] extra") from None
-    if not all(map(shutil.which, ("sbatch", "srun", "squeue", "scancel"))):
-        raise InputError("--slurm needs Slurm's sbatch, srun, squeue and scancel on the PATH")
+    if not all(map(shutil.which, ("sbatch", "srun", "sinfo", "squeue", "scancel"))):
+        raise InputError("--slurm needs sbatch, srun, sinfo, squeue and scancel on the PATH")
+    for name in list(filter(_MISLEADING.match, os.environ)):
+        del os.environ[name]
     executor = submitit.SlurmExecutor(sweep.journal.folder.resolve() / "slurm", max_num_timeout=0)
     left = sweep.limits.deadline - time.time()
+    wanted = math.ceil(left / 60) + 1 if math.isfinite(left) else _MINUTES
     executor.update_parameters(
         job_name="attnbench",
         partition=partition,
         # A job that runs out of time is sent again, and goes on from the journal.
-        time=math.ceil(left / 60) + 1 if math.isfinite(left) else 60,
+        time=min([wanted, *_time_limits(partition)]),
+        signal_delay_s=0,  # by default submitit ends a job 90 s before its time
         additional_parameters={"no_requeue": True},
         # Slurm gives a whole GPU to one job alone; for a CPU that takes the whole node.
         **({"gres": "gpu:1", "cpus_per_task": 4} if kind == "cuda" else {"exclusive": True}),
@@ -147,10 +161,25 @@ def _raise_usage_error(job: Any) -> None:
             raise InputError(message)
 
 
-def _queued() -> set[str] | None:
-    """This user's jobs, or None where the controller did not answer.
+def _time_limits(partition: str) -> list[int]:
+    """In minutes. Slurm accepts a job that asks for more, and then never starts it."""
+    listed = _ask("sinfo", f"--partition={partition}", "--format=%l") or ""
+    limits = re.findall(r"^(?:(\d+)-)?(?:(\d+):)?(\d+):\d+", listed, re.M)
+    return [(int(d or 0) * 24 + int(h or 0)) * 60 + int(m) for d, h, m in limits]
+
+
+def _queued() -> dict[str, str] | None:
+    """This user's jobs, each with the reason if it is pending; None where Slurm did not answer.
 
     submitit would ask sacct, which needs an accounting database that not every cluster has.
     """
-    listed = subprocess.run(["squeue", "--me", "-h", "-o", "%i"], capture_output=True, text=True)
-    return None if listed.returncode else set(listed.stdout.split())
+    # Without --all, the jobs of a hidden partition are left out.
+    if (listed := _ask("squeue", "--me", "--all", "--format=%i|%t|%r")) is None:
+        return None
+    jobs = re.findall(r"^(.+?)\|(\w+)\|(.*)", listed, re.M)
+    return {job: reason * (state == "PD") for job, state, reason in jobs}
+
+
+def _ask(*command: str) -> str | None:
+    asked = subprocess.run([*command, "--noheader"], capture_output=True, text=True)
+    return None if asked.returncode else asked.stdout

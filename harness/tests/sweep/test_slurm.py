@@ -9,11 +9,9 @@ import time
 
 import pytest
 
+from attnbench._schedule import slurm
+
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "srun", "squeue", "scancel", "sinfo")
-pytestmark = [
-    pytest.mark.skipif(not all(map(shutil.which, PROGRAMS)), reason="needs Slurm and munge"),
-    pytest.mark.skipif(os.geteuid() != 0, reason="slurmd needs root"),
-]
 
 CONFIGURATION = """
 ClusterName=test
@@ -32,7 +30,8 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1
 KillWait=1
 NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=1
 NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=1
-PartitionName=bench Nodes=n1,n2 Default=YES MaxTime=INFINITE
+PartitionName=bench Nodes=n1,n2 MaxTime=30
+PartitionName=usual Nodes=n1,n2 Default=YES State=DOWN
 """
 
 # The second run of the first cell kills its own Slurm job, once.
@@ -58,6 +57,8 @@ def free_port():
 @pytest.fixture
 def cluster(user, tmp_path_factory):
     pytest.importorskip("submitit")
+    if not all(map(shutil.which, PROGRAMS)) or os.geteuid() != 0:
+        pytest.skip("needs Slurm and munge, and root for slurmd")
     folder = tmp_path_factory.mktemp("slurm")
     (folder / "munge.key").write_bytes(os.urandom(64))
     (folder / "munge.key").chmod(0o600)
@@ -78,7 +79,9 @@ def cluster(user, tmp_path_factory):
             time.sleep(0.1)
 
     def idle():
-        states = subprocess.run(["sinfo", "-hNo", "%t"], env=user.environment, capture_output=True)
+        states = subprocess.run(
+            ["sinfo", "-hNpbench", "-o%t"], env=user.environment, capture_output=True
+        )
         return states.stdout.split() == [b"idle", b"idle"]
 
     try:
@@ -94,9 +97,11 @@ def cluster(user, tmp_path_factory):
 
 
 def test_a_killed_job_is_sent_again_and_the_result_is_one_record(cluster):
+    """The partition allows less time than a job would ask for, and the user prefers another."""
+    cluster.environment |= {"SBATCH_PARTITION": "usual", "SQUEUE_PARTITION": "usual"}
     ran = cluster.run(SUITE, "--slurm", "bench", "--device", "cpu")
     assert (ran.status, ran.meta["complete"]) == (0, True), ran.err
-    assert "was lost; sending it again" in ran.err
+    assert ran.err.count("was lost; sending it again") == 1
     assert set(ran.column("runs").values()) == {"3"}
     first, second = ((cluster.folder / f"jobs{n}").read_text().splitlines() for n in "12")
     assert (len(first), len(set(first)), len(second)) == (4, 2, 3)
@@ -108,3 +113,10 @@ def test_a_killed_job_is_sent_again_and_the_result_is_one_record(cluster):
     refused = cluster.type("run", "suite.py", "--slurm", "nowhere", "--device", "cpu")
     assert refused.status == 2
     assert "Slurm refused the job" in refused.err
+
+
+def test_slurms_time_limits_and_reasons_for_waiting_are_read(monkeypatch):
+    answers = {"sinfo": "infinite\n30:00\n4:00:00\n2-01:05:00\n", "squeue": "7|R|None\n8|PD|A, b\n"}
+    monkeypatch.setattr(slurm, "_ask", lambda program, *_: answers[program])
+    assert slurm._time_limits("a,b,c,d") == [30, 240, 2945]
+    assert slurm._queued() == {"7": "", "8": "A, b"}
