@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -13,6 +14,13 @@ import pynvml
 
 from attnbench._model.cell import Value
 from attnbench._model.errors import InputError
+
+_GPU_DETAILS: dict[str, Callable[["Device"], Value]] = {
+    "driver": lambda _: pynvml.nvmlSystemGetDriverVersion(),
+    "memory_mib": lambda gpu: pynvml.nvmlDeviceGetMemoryInfo(gpu.handle()).total >> 20,
+    "power_limit_w": lambda gpu: pynvml.nvmlDeviceGetEnforcedPowerLimit(gpu.handle()) // 1000,
+    "memory_mhz": lambda gpu: pynvml.nvmlDeviceGetClockInfo(gpu.handle(), pynvml.NVML_CLOCK_MEM),
+}
 
 
 @dataclass(frozen=True)
@@ -43,13 +51,10 @@ class Device:
     def details(self) -> dict[str, Value]:
         found: dict[str, Value] = {"cores": cores(), "system": f"{platform.system()} {_machine()}"}
         if self.uuid:
-            with suppress(pynvml.NVMLError):
-                found["host_cpu"] = cpu().name
-                found["driver"] = pynvml.nvmlSystemGetDriverVersion()
-                handle = self.handle()
-                found["memory_mib"] = pynvml.nvmlDeviceGetMemoryInfo(handle).total >> 20
-                found["power_limit_w"] = pynvml.nvmlDeviceGetEnforcedPowerLimit(handle) // 1000
-                found["memory_mhz"] = pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_MEM)
+            found["host_cpu"] = cpu().name
+            for name, ask in _GPU_DETAILS.items():
+                with suppress(pynvml.NVMLError):  # each may be unsupported on its own
+                    found[name] = ask(self)
         return found
 
     def handle(self) -> Any:
@@ -73,8 +78,11 @@ def gpus() -> list[Device]:
     """The GPUs that CUDA_VISIBLE_DEVICES leaves. As in CUDA, a bad entry hides those after it."""
     if not _nvml_ready():
         return []
-    handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-    present = [(pynvml.nvmlDeviceGetName(h), pynvml.nvmlDeviceGetUUID(h)) for h in handles]
+    present = []
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        with suppress(pynvml.NVMLError):  # the count includes GPUs that are lost or forbidden
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            present.append((pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetUUID(handle)))
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     entries = [str(i) for i in range(len(present))] if listed is None else listed.split(",")
     visible: list[Device] = []

@@ -1,5 +1,6 @@
 """Keep two attnbench processes off one GPU."""
 
+import os
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ from filelock import FileLock, Timeout
 
 from attnbench._watch.device import Device
 
+_SHARED = Path("/tmp")  # TMPDIR differs between users, CI jobs and Slurm jobs
+
 
 @contextmanager
 def holding(device: Device) -> Iterator[None]:
@@ -17,7 +20,8 @@ def holding(device: Device) -> Iterator[None]:
     if device.uuid is None:
         yield
         return
-    lock = FileLock(Path(tempfile.gettempdir(), f"attnbench-{device.uuid}.lock"), mode=0o666)
+    folder = _SHARED if os.access(_SHARED, os.W_OK) else tempfile.gettempdir()
+    lock = FileLock(Path(folder, f"attnbench-{device.uuid}.lock"), mode=0o666)
     try:
         lock.acquire(blocking=False)
     except Timeout:

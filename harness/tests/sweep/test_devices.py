@@ -22,10 +22,17 @@ from attnbench._watch.watcher import THROTTLES, Watcher
 from attnbench._worker.host import Target
 
 
+def refuse(code):
+    raise pynvml.NVMLError(code)
+
+
 @pytest.fixture
 def nvml(monkeypatch, tmp_path):
     state = SimpleNamespace(pids=[], reasons=0)
     answers = {
+        "SystemGetDriverVersion": lambda: "580.1",
+        "DeviceGetMemoryInfo": lambda handle: refuse(pynvml.NVML_ERROR_NOT_SUPPORTED),
+        "DeviceGetEnforcedPowerLimit": lambda handle: 700_000,
         "DeviceGetCount": lambda: 2,
         "DeviceGetHandleByIndex": lambda index: index,
         "DeviceGetHandleByUUID": lambda uuid: uuid,
@@ -38,8 +45,7 @@ def nvml(monkeypatch, tmp_path):
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", answer)
     monkeypatch.setattr(devices, "_nvml_ready", lambda: True)
-    monkeypatch.setattr(devices.Device, "details", lambda self: {})
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("attnbench._watch.lock._SHARED", tmp_path)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     return state
 
@@ -48,6 +54,20 @@ def test_visible_devices_are_numbered_as_cuda_numbers_them(nvml, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,7,0")
     (only,) = devices.gpus()
     assert (only.index, only.uuid[:5], only.slug) == (0, "GPU-1", "h100")
+
+
+def test_a_lost_gpu_or_an_unsupported_query_hides_no_other(nvml, monkeypatch):
+    def handle(index):
+        return index or refuse(pynvml.NVML_ERROR_GPU_IS_LOST)
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", handle)
+    (only,) = devices.gpus()
+    details = only.details()
+    assert (only.uuid[:5], details["power_limit_w"], "memory_mib" in details) == (
+        "GPU-1",
+        700,
+        False,
+    )
 
 
 def test_the_throttle_bits_are_nvmls():
@@ -69,7 +89,7 @@ def test_the_watcher_reports_other_processes_and_throttling_but_not_our_own_work
     assert concerns() == {"foreign-process", "throttled"}
 
 
-def test_a_second_sweep_waits_for_the_gpu(nvml):
+def test_a_second_sweep_waits_for_the_gpu_whatever_its_tmpdir(nvml, monkeypatch, tmp_path_factory):
     gpu, got = devices.gpus()[0], threading.Event()
 
     def second():
@@ -77,6 +97,7 @@ def test_a_second_sweep_waits_for_the_gpu(nvml):
             got.set()
 
     with holding(gpu):
+        monkeypatch.setattr("tempfile.tempdir", str(tmp_path_factory.mktemp("other")))
         threading.Thread(target=second, daemon=True).start()
         assert not got.wait(0.2)
     assert got.wait(60)
