@@ -9,8 +9,8 @@ inputs:
     description: A built-in suite's name, or the path of a .py suite.
     required: true
   base:
-    description: The revision to compare with. By default, the pull request's or merge queue's base.
-    default: ${{ github.event.pull_request.base.sha || github.event.merge_group.base_sha || github.event.before }}
+    description: The revision to compare with. By default, the base of the pull request, merge queue or push.
+    default: ""
   margin:
     description: The slowdown that must be ruled out.
     default: 2%
@@ -59,6 +59,7 @@ runs:
       env:
         GATE_SUITE: ${{ inputs.suite }}
         GATE_BASE: ${{ inputs.base }}
+        GATE_EVENT_BASE: ${{ github.event.pull_request.base.sha || github.event.merge_group.base_sha || github.event.before }}
         GATE_MARGIN: ${{ inputs.margin }}
         GATE_BUDGET: ${{ inputs.budget }}
         GATE_CRITERIA: ${{ inputs.criteria }}

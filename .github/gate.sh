@@ -8,11 +8,18 @@ refuse() {
 }
 
 [[ $GATE_UNDECIDED =~ ^(fail|warn)$ ]] || refuse "The input undecided must be fail or warn."
-[[ $GATE_BASE =~ ^0*$ ]] && refuse "This event has no base revision. Set the input base."
 [[ -z $GATE_CRITERIA || -f $GATE_CRITERIA ]] || refuse "The input criteria names no file."
 
-# actions/checkout fetches a single commit unless told otherwise.
+# A pull request is checked out merged into the tip of its target, which may be newer than the
+# event's base. What has landed in between is not the pull request's doing.
 base=$GATE_BASE
+if [[ -z $base && ${GITHUB_REF-} == refs/pull/*/merge && $(git rev-parse HEAD) == "$GITHUB_SHA" ]]; then
+  base=$(git cat-file commit HEAD | sed -n '2s/^parent //p') # HEAD^ is cut off in a shallow clone
+fi
+base=${base:-$GATE_EVENT_BASE}
+[[ $base =~ ^0*$ ]] && refuse "This event has no base revision. Set the input base."
+
+# actions/checkout fetches a single commit unless told otherwise.
 if ! git rev-parse --quiet --verify --end-of-options "$base^{commit}" > /dev/null; then
   depth=()
   [[ $(git rev-parse --is-shallow-repository) == true ]] && depth=(--depth=1)

@@ -34,6 +34,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
+          fetch-depth: 2 # the base too, which a private repository would not give without a token
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:

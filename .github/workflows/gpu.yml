@@ -25,6 +25,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
+          fetch-depth: 2 # the base too, which a private repository would not give without a token
           persist-credentials: false
       - name: Install into a fresh environment
         run: |

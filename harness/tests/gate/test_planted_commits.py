@@ -64,12 +64,14 @@ def repository(tmp_path):
     return folder
 
 
-def _action(folder, scratch, path="", **inputs):
+def _action(folder, scratch, path="", event=None, **inputs):
     """Run the action's measuring step as a runner would. Gives its status, outputs and summary."""
     action = yaml.safe_load((ROOT / "action.yml").read_text())
     step = next(step for step in action["runs"]["steps"] if step.get("id") == "gate")
     values = {name: spec.get("default") for name, spec in action["inputs"].items()} | inputs
-    variables = {k: values[v.strip("${} ").removeprefix("inputs.")] for k, v in step["env"].items()}
+    named = {k: v.strip("${} ").removeprefix("inputs.") for k, v in step["env"].items()}
+    variables = {k: "" if v.startswith("github.event") else values[v] for k, v in named.items()}
+    variables |= event or {}
     files = {"GITHUB_OUTPUT": scratch / "outputs", "GITHUB_STEP_SUMMARY": scratch / "summary"}
     for file in files.values():
         file.write_text("")
@@ -113,6 +115,18 @@ def test_the_action_passes_statuses_on_and_expands_nothing(
     assert (found[0], found[1]["result"]) == (status, result)
     words = (repository / "words").read_text().splitlines()
     assert (words[1], words[-1]) == ("a b.py", "x=$(id) *")
+
+
+def test_a_pull_request_is_held_to_the_commit_that_it_was_merged_into(repository, tmp_path):
+    tip, stale = (_git(repository, "rev-parse", name) for name in ("slow", "good"))
+    merge = _git(repository, "commit-tree", "later^{tree}", "-p", tip, "-p", "later", "-m", "merge")
+    _git(repository, "tag", "merge", merge)
+    _git(tmp_path, "clone", "--depth=1", "--branch=merge", repository.as_uri(), "clone")
+    (stand_in := tmp_path / "attnbench").write_text('#!/bin/sh\necho "$@" >> ../words\n')
+    stand_in.chmod(0o755)
+    event = {"GITHUB_REF": "refs/pull/1/merge", "GITHUB_SHA": merge, "GATE_EVENT_BASE": stale}
+    assert _action(tmp_path / "clone", tmp_path, f"{tmp_path}:", event, suite="s.py")[0] == 0
+    assert f"--rev={tip[:7]}" in (tmp_path / "words").read_text()
 
 
 def test_git_bisect_finds_the_slow_commit(repository, tmp_path):
