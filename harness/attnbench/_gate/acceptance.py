@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from attnbench._gate.arms import JudgedArm, JudgedRecord
+from attnbench._gate.arms import JudgedArm, JudgedRecord, model_of
 from attnbench._gate.checklist import Check, Line, State
 from attnbench._gate.claims import RELATIVE, judge_claims
 from attnbench._gate.criteria import Criterion
@@ -41,7 +41,8 @@ def _places(criterion: Criterion, records: Sequence[JudgedRecord]) -> Iterator[_
             continue
         for cell, arms in record.cells.items():
             values = cell.values
-            if any(named(arm.head.device, criterion.device) for arm in arms.values()) and all(
+            devices = (d for a in arms.values() for d in (a.head.device, model_of(a.head.device)))
+            if any(named(device, criterion.device) for device in devices) and all(
                 any(one.matches(values.get(axis)) for one in wanted)
                 for axis, wanted in criterion.cell.items()
             ):

@@ -1,5 +1,6 @@
 """A record's arms, judged, in the form that checks are written against."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -84,6 +85,11 @@ class JudgedRecord:
 
     def baseline_of(self, arm: JudgedArm) -> JudgedArm | None:
         return self.cells[arm.head.cell].get(arm.head.baseline)
+
+
+def model_of(device: str) -> str:
+    """A device's name without the number that it has in a sweep over GPUs, jobs or shards."""
+    return re.sub(r" #[\d.]+$", "", device)
 
 
 def no_slower(speedup: Speedup, against: str) -> Check:

@@ -72,4 +72,4 @@ def _against(arm: JudgedArm, baseline: JudgedArm) -> Check:
         return Check(State.BROKEN, f"its baseline {baseline.name} is {baseline.fault}")
     faulty = baseline if arm.sound else arm
     state = faulty.head.identity if faulty.head.identity.bad else faulty.head.status
-    return Check(State.NOT_MEASURED, f"{faulty.name}: {state}")
+    return Check(State.NOT_MEASURED, f"{faulty.name}: {state}" if arm.sound else str(state))

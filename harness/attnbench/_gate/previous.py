@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from attnbench._gate.arms import JudgedArm, JudgedRecord, incomparable, no_slower
+from attnbench._gate.arms import JudgedArm, JudgedRecord, incomparable, model_of, no_slower
 from attnbench._gate.checklist import Check, State
 from attnbench._judge.identity import first_difference
 from attnbench._judge.rule import Rule
@@ -83,7 +83,7 @@ class History:
                 yield f"{new.name} ran {old.head.path} before, and {new.head.path or 'no path'} now"
 
     def _time(self, old: JudgedArm, new: JudgedArm) -> Check:
-        was, now = old.head, new.head
+        was, now = (replace(arm.head, device=model_of(arm.head.device)) for arm in (old, new))
         for what in ("device", "timer", "cache"):
             if (a := getattr(was, what)) != (b := getattr(now, what)):
                 return Check(State.NOT_MEASURED, f"its {what} was {a!r}, and is {b!r}")

@@ -75,6 +75,12 @@ def test_claims(held_to, keys, status):
     assert held_to(keys).exit == status
 
 
+@pytest.mark.parametrize(("device", "status"), [("H100", 0), ("H100 #1", 0), ("H100 #2", 1)])
+def test_a_device_is_named_with_or_without_its_number(held_to, record, device, status):
+    folder = record({"a": {"time": 5, "device": "H100 #1"}})
+    assert held_to(f"device = '{device}'; at_most = 6", on=folder).exit == status
+
+
 @pytest.mark.parametrize(
     "where",
     [

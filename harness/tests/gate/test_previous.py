@@ -88,3 +88,9 @@ def test_a_counter_may_not_vanish_unless_ignored(gate, record):
     after = record({"a": 100})
     assert gate(after, "--previous", before).exit == 1
     assert gate(after, "--previous", before, "--ignore", "hits").exit == 0
+
+
+def test_times_are_compared_however_the_sweeps_were_split(gate, record):
+    before = record({"a": {"time": 100, "device": "gpu #0"}})
+    result = gate(record({"a": {"time": 120, "device": "gpu #1.2"}}), "--previous", before)
+    assert result.lines["No arm is 2% slower than before"]["state"] == "unmet"
