@@ -54,7 +54,7 @@ class Finder:
     where: Where
     text: str
 
-    def find(self, output: Output) -> list[tuple[str, str]]:
+    def find(self, output: Output, all_groups: bool = False) -> list[tuple[str, str]]:
         """Each match's text and what follows it; stdout's matches come first."""
         if self.where is Where.PATTERN:
             pattern = re.compile(self.text, re.M)
@@ -65,7 +65,7 @@ class Finder:
             pattern = re.compile(
                 rf"""(?<![\w.-]){re.escape(self.text)}["']?[ \t]*+[=:][ \t]*+["']?({value})"""
             )
-        return [_captured(m) for stream in output.streams for m in pattern.finditer(stream)]
+        return [_captured(m, all_groups) for s in output.streams for m in pattern.finditer(s)]
 
     def __str__(self) -> str:
         return f"{self.where} '{self.text}'"
@@ -98,8 +98,8 @@ class Figure:
 
 
 def token_ids(finder: Finder, output: Output) -> tuple[int, ...]:
-    """The integers in every match, in order."""
-    found = finder.find(output)
+    """The integers in every group of every match. The first group alone may be just a count."""
+    found = finder.find(output, all_groups=True)
     if output.cut and len(found) != 1:
         raise _too_long("gather its token ids")
     return tuple(int(n) for text, _ in found for n in re.findall(r"-?\d{1,18}", text))
@@ -112,10 +112,14 @@ def path_of(matches: Iterable[re.Match[str]]) -> str:
     return " + ".join(sorted(seen - {""}))[:_MOST_PATH_CHARACTERS]
 
 
-def _captured(match: re.Match[str]) -> tuple[str, str]:
-    groups = (i for i, text in enumerate(match.groups(), 1) if text is not None)
-    group = "value" if match.groupdict().get("value") is not None else next(groups, 0)
-    return match[group], match.string[match.end(group) : match.end(group) + _AFTER]
+def _captured(match: re.Match[str], all_groups: bool) -> tuple[str, str]:
+    if match.groupdict().get("value") is not None:
+        groups = [match.re.groupindex["value"]]
+    else:
+        groups = [i for i, text in enumerate(match.groups(), 1) if text is not None] or [0]
+    end = match.end(groups[0])
+    taken = groups if all_groups else groups[:1]
+    return " ".join(match[group] for group in taken), match.string[end : end + _AFTER]
 
 
 def _quantity(name: str, text: str, after: str) -> tuple[float, str]:

@@ -147,8 +147,11 @@ class ServerSession(EngineSession):
             return {}
         with self._asking():
             status, text = self._client.get("/metrics", self.limits.seconds())
+            if status in (307, 308):  # as from a metrics app mounted in FastAPI
+                status, text = self._client.get("/metrics/", self.limits.seconds())
             if status != 200:
-                raise BadReply(f"answered {status} at /metrics")
+                hint = "llama-server needs --metrics, and SGLang --enable-metrics"
+                raise BadReply(f"answered {status} at /metrics ({hint})")
         return prometheus.parse(text)
 
     def _log(self) -> Output:

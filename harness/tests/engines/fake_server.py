@@ -25,7 +25,9 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
 
     def do_GET(self):
-        if self.path == "/metrics":
+        if self.path == "/metrics" and self.server.fault == "mounted":
+            return self.reply(307, "")
+        if self.path.startswith("/metrics"):
             lines = [
                 "# TYPE calls_total counter",
                 f'calls_total{{path="{self.server.kernel}"}} {len(self.server.requests)}',

@@ -75,6 +75,12 @@ def test_ids_come_from_lists_and_from_repeated_matches():
     assert token_ids(Finder(Where.PATTERN, r"id (\d+)"), printed("id 1\nid 2")) == (1, 2)
 
 
+def test_a_group_that_counts_the_ids_does_not_hide_them():
+    line = printed("[token ids (2): 7 8]")
+    assert token_ids(Finder(Where.PATTERN, r"ids \((\d+)\): ([\d ]*)"), line) == (2, 7, 8)
+    assert token_ids(Finder(Where.PATTERN, r"ids \((\d+)\): (?P<value>[\d ]*)"), line) == (7, 8)
+
+
 def test_capture_is_bounded_and_drops_whole_lines():
     capture = Capture()
     for _ in range(300):
@@ -154,6 +160,8 @@ def test_any_metrics_page_gives_finite_series(text):
 def test_series_keep_their_labels_and_lose_their_time_stamps():
     page = '# HELP a\na_total{p="x} \\" y"} 2.0 1700000\r\na_created 5\nb:c 1e3\nd NaN'
     assert prometheus.parse(page) == {'a_total{p="x} \\" y"}': 2, "b:c": 1000}
+    page = 'a {p="x"} 1\nb{p="x"}2\n{"c.d",p="x"} 3'
+    assert prometheus.parse(page) == {'a{p="x"}': 1, 'b{p="x"}': 2, '{"c.d",p="x"}': 3}
 
 
 @fuzz

@@ -79,6 +79,12 @@ def test_a_counter_that_stood_still_proves_nothing(measure, running_server):
     assert 'what grew: calls_total{path="native"}' in found.reason("url1")
 
 
+def test_metrics_are_found_behind_a_mount(measure, running_server):
+    url = running_server(fault="mounted").url
+    found = measure("exec", "--url", url, *SMALL, "--path-counter", 'path="(.*)"')
+    assert found.row("url1")["path"] == "native"
+
+
 def test_a_request_can_be_shaped_and_its_key_stays_out_of_the_record(
     run_suite, running_server, monkeypatch
 ):
