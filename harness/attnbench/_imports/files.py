@@ -97,7 +97,7 @@ def _parse(text: str, path: Path, choices: Choices) -> Results | Sheet:
 def _from_json(documents: Sequence[Node], path: Path) -> Results:
     nodes = [n for d in documents for n in (d.items() if isinstance(d.value, list) else [d])]
     if nodes and isinstance(nodes[0].value, dict):
-        if nodes[0]["avg_ts"]:
+        if "avg_ts" in nodes[0].value:
             where = (f"test {number}" for number in range(1, len(nodes) + 1))
             return llama_bench.read(
                 [Node(n.value, path, w) for n, w in zip(nodes, where, strict=True)]

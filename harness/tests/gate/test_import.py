@@ -258,3 +258,10 @@ def test_tools_are_not_mixed_and_records_not_overwritten(imported, cli):
     assert "timers" in imported({"a.json": _pytest(1), "b.csv": CLEAN}, refused=True)
     imported({"b.csv": CLEAN})
     assert "never overwritten" in cli("import", "b.csv", "--out", "out0").err
+
+
+def test_a_llama_bench_test_without_its_rate_is_named(cli, tmp_path):
+    line = '{"n_prompt": 0, "n_gen": 8, "avg_ns": 5, "avg_ts": %s}\n'
+    (tmp_path / "l.jsonl").write_text(line % "null" + line % 2)
+    done = cli("import", "l.jsonl", "--out", "r")
+    assert done.status == 2 and "test 1.avg_ts is missing" in done.err
