@@ -48,9 +48,18 @@ class Account:
 
 def headline(entry: Entry) -> str:
     if entry.meta.plan.separate:
-        said = (f"{table.note or table.title}." for table in entry.meta.tables)
-        return next(said, "Separate trials, with no table of totals.")
+        return next(map(_totals, entry.meta.tables), "Separate trials, with no table of totals.")
     return finding(entry.heads)
+
+
+def _totals(table: Table) -> str:
+    """Its first row in words, and the first sentence of its note."""
+    name, *values = next(filter(None, table.rows), [""])
+    totals = ", ".join(
+        f"{v} {column}" for v, column in zip(values, table.columns[1:], strict=False)
+    )
+    said = f"{name}: {totals}. " if totals else ""
+    return f"{said}{table.note.partition('. ')[0] or table.title}."
 
 
 def account(entry: Entry) -> Account:
@@ -65,8 +74,6 @@ def account(entry: Entry) -> Account:
         (rival_table(judged, cells, axes), "rivals"),
         (detail_table(rows), "details"),
     )
-    checked = [r.identity for r in heads if r.runs and (r.baseline or r.identity.bad)]
-    checked = checked or [row.identity for row in heads if row.runs]
     counts = [row.runs for row in heads if row.runs]
     lost = (row for row in heads if row.status is not Status.OK)
     gaps = Counter((row.arm, f"{row.status}: {row.reason}") for row in lost)
@@ -74,7 +81,7 @@ def account(entry: Entry) -> Account:
         entry=entry,
         finding=headline(entry),
         tallies=_tallies(heads),
-        identity=max(checked, key=lambda identity: identity.rank, default=""),
+        identity=_weakest(heads),
         runs=_range([str(f(counts)) for f in (min, max) if counts]),
         concerns=", ".join(dict.fromkeys(caution.concern for caution in entry.meta.warnings)),
         tables=tuple((table, key) for table, key in tables if table.rows),
@@ -118,6 +125,16 @@ def _shown(heads: Sequence[Row]) -> list[Cell]:
             kept.add(cell)
             room -= len(cells[cell])
     return [cell for cell in cells if cell in kept]
+
+
+def _weakest(heads: Sequence[Row]) -> str:
+    """An arm with nothing to check, such as a bare read, must not hide that the others agree."""
+    found = {row.identity for row in heads if row.runs and (row.baseline or row.identity.bad)}
+    found = found or {row.identity for row in heads if row.runs}
+    if not (checked := found - {Identity.UNCHECKED}):
+        return Identity.UNCHECKED if found else ""
+    weakest = max(checked, key=lambda identity: identity.rank)
+    return weakest + ", partly unchecked" * (checked != found and not weakest.bad)
 
 
 def _tallies(heads: Sequence[Row]) -> tuple[Tally, ...]:

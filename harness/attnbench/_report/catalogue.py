@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from attnbench._gate.arms import JudgedRecord
+from attnbench._gate.arms import JudgedRecord, model_of
 from attnbench._judge.summary import grouped
 from attnbench._model.record import Meta, Record
 from attnbench._model.row import Row
@@ -54,7 +54,7 @@ class Entry:
     def device(self) -> str:
         names = [device.name for device in self.meta.devices]
         names = names or [run.device for run in self.judged.record.runs]
-        return ", ".join(sorted(set(filter(None, names))))
+        return ", ".join(sorted(set(filter(None, map(model_of, names)))))
 
     @property
     def on_gpu(self) -> bool:

@@ -1,5 +1,6 @@
 """Which figures a sweep gets, and what they hold."""
 
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -7,7 +8,8 @@ import pytest
 from attnbench._model.metric import TIME, Metric
 from attnbench._model.outcome import Identity
 from attnbench._report.catalogue import catalogue
-from attnbench._report.figures import gallery
+from attnbench._report.figures import draw, gallery
+from attnbench._report.figures.chart import Point, Series
 from attnbench._report.figures.choice import charts
 from attnbench._report.figures.history import history
 
@@ -51,6 +53,27 @@ def test_memory_is_drawn_against_quality(record):
     assert [series.points[0][:2] for series in panel.series] == [(8, 0), (4, 0.03)]
 
 
+def test_panels_share_a_scale_and_rates_start_at_zero(record):
+    rate = Metric("decode", "tok/s", "higher")
+    arms = {"old": {rate: 30}, "new": lambda context, width: {rate: 31 * width * context / 2048}}
+    found = chosen(record("r", arms, GRID))
+    first, second = (axes.get_ylim() for axes in draw._figure(found["width"]).axes)
+    assert first == pytest.approx(second)
+    assert draw._figure(found["sweep"]).axes[0].get_ylim()[0] <= 0
+
+
+def test_one_vast_interval_does_not_flatten_the_figure(record):
+    chart = chosen(record("r", {"old": 9, "new": 3}))["speedup"]
+    (panel,) = chart.panels
+    vast = Series("new", (Point(3, 0, 1e-6, 1e6),))
+    (axes,) = draw._figure(replace(chart, panels=(replace(panel, series=(vast,)),))).axes
+    assert axes.get_xlim() == (0.25, 12)
+
+
+def test_a_long_word_breaks_at_its_punctuation():
+    assert draw._text("layer=32/16x256+window1024", 20, 2) == "layer=32/16x256+\nwindow1024"
+
+
 def test_a_wrong_arm_is_not_drawn(record):
     found = chosen(record("r", {"old": 9, "cheat": {TIME: 1, "identity": Identity.WRONG}}))
     assert list(found) == ["values", "runs"]
@@ -59,7 +82,7 @@ def test_a_wrong_arm_is_not_drawn(record):
 
 def test_history_follows_one_device_by_date(record, tmp_path):
     record("a", {"old": 90}, day=2)
-    record("b", {"old": 100}, day=1)
+    record("b", {"old": 100}, day=1, device="card #2")
     record("c", {"old": 5}, day=3, device="other")
     (panel,) = history(catalogue([tmp_path / "results"])[0]).panels
     assert heights(panel) == {"old": [100, 90]}

@@ -91,7 +91,7 @@ def test_separate_trials_show_their_totals_alone(record, report, page):
     table = Table("Alarms", ("rule", "false"), (("ours", "0 of 9"),), "Nine trials")
     record("r", {"a": 100, "b": 50}, separate=True, tables=(table,))
     report("results", figures=True)
-    assert "| Nine trials. |" in page("README.md")
+    assert "| ours: 0 of 9 false. Nine trials. |" in page("README.md")
     assert "| ours | 0 of 9 |" in page("demo.md")
     assert "×" not in page("demo.md")
 
@@ -149,3 +149,9 @@ def test_names_stay_text_in_markdown(record, report, tmp_path, name):
         links = [child.attrs["href"] for child in inline if child.type == "link_open"]
         assert all((path.parent / link).is_file() for link in links)
         assert " ".join(name.split()) in "".join(child.content for child in inline)
+
+
+def test_an_unchecked_arm_does_not_hide_that_the_others_agree(record, report, page):
+    record("r", {"old": 9, "new": 3, "read": {TIME: 2, "identity": Identity.UNCHECKED}})
+    report("results")
+    assert "| close, partly unchecked |" in page("README.md")

@@ -56,6 +56,8 @@ class Scale:
     log: bool = False  # where all values are positive
     ticks: tuple[tuple[float, str], ...] = ()
     guide: float | None = None  # a reference line
+    shared: bool = False  # panels with this label have one range, or tiles one colour scale
+    bounded: bool = False  # an interval far wider than the points' range runs off the edge
 
 
 @dataclass(frozen=True)

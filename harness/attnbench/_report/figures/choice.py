@@ -71,7 +71,8 @@ def _speedup_at(x: float, row: Row) -> Point:
 
 def _gain(rows: Sequence[Row]) -> Scale:
     baseline, *more = {row.baseline for row in rows}
-    return Scale(f"speedup over {'the baseline' if more else baseline} (×)", log=True, guide=1)
+    label = f"speedup over {'the baseline' if more else baseline} (×)"
+    return Scale(label, log=True, guide=1, shared=True, bounded=True)
 
 
 def _builds_per_round(arm: JudgedArm) -> Row | None:
@@ -119,7 +120,8 @@ class _View:
             rows = self._thinned(rows, axis, MOST_POINTS)
             series = self._series(rows, lambda row: spread_at(_on(axis, row), row))
             series += self._read_limit(rows, axis) if metric == TIME else ()
-            y = Scale(heading(metric), log=metric.better == "lower")
+            log = metric.better == "lower"  # a rate starts at zero, or any gap would look large
+            y = Scale(heading(metric), log=log, guide=None if log else 0, shared=log)
             yield Panel(Form.BANDS, self._title(rest), _scale(axis, rows), y, series)
 
     def _read_limit(self, rows: Sequence[Row], axis: str) -> tuple[Series, ...]:
@@ -171,7 +173,7 @@ class _View:
                     point(xs.index(values[CONTEXT]), ys.index(values[WIDTH]), size, 0, text)
                 )
             x, y = (
-                Scale(f"{axis} (tokens)", ticks=tuple(enumerate(map(show, values))))
+                Scale(f"{axis} (tokens)", ticks=tuple(enumerate(map(show, values))), shared=True)
                 for axis, values in ((CONTEXT, xs), (WIDTH, ys))
             )
             if rows:
@@ -216,7 +218,8 @@ class _View:
                 for row in rows
                 if row.arm in sizes
             )
-            x, y = Scale(heading(size), guide=0), Scale(heading(metric))
+            x = Scale(heading(size), guide=0)
+            y = Scale(heading(metric), guide=None if _QUALITY.search(metric.name) else 0)
             yield Panel(Form.SCATTER, self._title(cell), x, y, series)
 
     def runs(self) -> Iterator[Panel]:

@@ -5,6 +5,7 @@ import math
 import re
 import textwrap
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import matplotlib.style
@@ -14,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from attnbench._report.figures.chart import Chart, Form, Panel, Role, Scale, Series
+from attnbench._report.figures.chart import Chart, Form, Panel, Point, Role, Scale, Series
 
 # Okabe and Ito's palette, without its yellow. Markers tell the arms apart in grey too.
 _COLOURS = ("#666666", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -43,6 +44,7 @@ _STYLE: dict[Any, Any] = {
 }
 _INCHES = 8.4
 _DODGE = 0.035  # of ln(x), between the arms' bars at one x
+_BEYOND = 4  # how many times further than its points a bounded scale follows their intervals
 
 
 def svg(chart: Chart) -> str:
@@ -65,7 +67,8 @@ def _figure(chart: Chart) -> Figure:
     figure = Figure((_INCHES, height), layout="constrained")
     for index, panel in enumerate(panels):
         axes = figure.add_subplot(rows, columns, index + 1)
-        _panel(axes, panel, 88 // columns)
+        peers = [p for p in panels if p is panel or (p.y.shared and p.y.label == panel.y.label)]
+        _panel(axes, panel, peers, 88 // columns)
         if dots and index and panel.y == panels[0].y:
             axes.tick_params(labelleft=False)
     keys = {
@@ -92,17 +95,20 @@ def _look(series: Series, plain: bool = False) -> dict[str, Any]:
     return {"color": "black" if black else _COLOURS[series.tone], **_ROLES[series.role]}
 
 
-def _panel(axes: Axes, panel: Panel, letters: int) -> None:
+def _panel(axes: Axes, panel: Panel, peers: Sequence[Panel], letters: int) -> None:
+    """`peers` are the panels that share its y scale or its colours, itself among them."""
     axes.set_title(_text(panel.title, letters, 3))
     tones = [series.tone for series in panel.series if series.role is Role.ARM]
-    points = [p for series in panel.series for p in series.points]
-    lows = [p.low for series in panel.series if series.role is Role.ARM for p in series.points]
+    every = [series for peer in peers for series in peer.series]
+    points = [p for series in every for p in series.points]
+    ends = [end for s in every if s.role is Role.ARM for p in s.points for end in (p.low, p.high)]
     dots = panel.form is Form.DOTS
-    log_x = panel.x.log and min([p.x for p in points] + lows * dots, default=0) > 0
-    log_y = panel.y.log and min([p.y for p in points] + lows, default=0) > 0
+    xs, ys = [p.x for p in points], [p.y for p in points]
+    log_x = panel.x.log and min(xs + ends * dots, default=0) > 0
+    log_y = panel.y.log and min(ys + ends, default=0) > 0
     for series in panel.series:
         if panel.form is Form.TILES:
-            _tiles(axes, series)
+            _tiles(axes, series, points)
         else:
             shift = tones.index(series.tone) - (len(tones) - 1) / 2 if series.tone in tones else 0
             _series(axes, panel.form, series, shift / (len(tones) + 1) if dots else shift * log_x)
@@ -110,9 +116,11 @@ def _panel(axes: Axes, panel: Panel, letters: int) -> None:
         axes.axvline(panel.x.guide, color="black", linewidth=0.8, zorder=1)
     if panel.y.guide is not None:
         axes.axhline(panel.y.guide, color="black", linewidth=0.8, zorder=1)
+    if panel.y.shared and panel.form is not Form.TILES:
+        axes.update_datalim([(xs[0], y) for y in ys + ends], updatex=False)
     axes.margins(0.06, 0.08)
-    _scale(axes, "x", panel.x, log_x, 10)
-    _scale(axes, "y", panel.y, log_y, 48)
+    _scale(axes, "x", panel.x, log_x, xs)
+    _scale(axes, "y", panel.y, log_y, ys)
     if dots:
         axes.set_ylim(len(panel.y.ticks) - 0.5, -0.5)
         for row in range(1, len(panel.y.ticks)):
@@ -142,13 +150,15 @@ def _series(axes: Axes, form: Form, series: Series, shift: float) -> None:
             ends = [v for pair in zip(lows, highs, strict=True) for v in (*pair, math.nan)]
             axes.plot(*((ends, places) if form is Form.DOTS else (places, ends)), **bar)
         look["linestyle"] = "-" if form in (Form.BANDS, Form.INTERVALS) else ""
-        look["markersize"] = 8 if len(xs) == 1 and form is Form.SCATTER else 3 if xs[30:] else 4.5
+        look["markersize"] = 3 if xs[30:] else 4.5
+        if len(xs) == 1 and form is Form.SCATTER:  # hollow, since two arms may fall on one spot
+            look |= {"markersize": 9, "markerfacecolor": "none", "markeredgewidth": 1.6}
     axes.plot(xs, ys, **look)
 
 
-def _tiles(axes: Axes, series: Series) -> None:
-    logs = [math.log(max(tile.low, 1e-30)) for tile in series.points]
-    reach = max(*map(abs, logs), math.log(2))
+def _tiles(axes: Axes, series: Series, every: Sequence[Point]) -> None:
+    logs, others = ([math.log(max(t.low, 1e-30)) for t in own] for own in (series.points, every))
+    reach = max(*map(abs, others), math.log(2))
     xs, ys = [tile.x for tile in series.points], [tile.y - 0.48 for tile in series.points]
     axes.bar(xs, 0.96, 0.98, ys, color=[_HEAT(0.5 + log / reach / 2) for log in logs])
     size = 9 if max(xs) < 5 else 6.5
@@ -156,7 +166,7 @@ def _tiles(axes: Axes, series: Series) -> None:
         axes.text(tile.x, tile.y, tile.text, ha="center", va="center", size=size, in_layout=False)
 
 
-def _scale(axes: Axes, name: str, scale: Scale, log: bool, letters: int) -> None:
+def _scale(axes: Axes, name: str, scale: Scale, log: bool, values: Sequence[float]) -> None:
     axis = axes.xaxis if name == "x" else axes.yaxis
     axis.set_label_text(_text(scale.label, 34, 2))
     if log:
@@ -164,11 +174,14 @@ def _scale(axes: Axes, name: str, scale: Scale, log: bool, letters: int) -> None
     axis.set_minor_locator(NullLocator())
     if scale.ticks:
         places, labels = zip(*scale.ticks, strict=True)
-        axis.set_ticks(places, [_text(label, letters, 2) for label in labels])
+        axis.set_ticks(places, [_text(label, 10 if name == "x" else 48, 2) for label in labels])
         return
     low, high = axes.get_xlim() if name == "x" else axes.get_ylim()
-    if log and high > 4 * low:
-        subs = (1, 2, 5) if high < 40 * low else (1, 3) if high < 300 * low else (1,)
+    if scale.bounded:
+        low, high = max(low, min(*values, 1) / _BEYOND), min(high, max(*values, 1) * _BEYOND)
+        axes.set(**{f"{name}lim": (low, high)})
+    if log and high > 8 * low:
+        subs = (1, 2, 5) if high < 50 * low else (1, 3) if high < 2000 * low else (1,)
         axis.set_major_locator(LogLocator(subs=subs, numticks=7))
     else:
         axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=not log))
@@ -178,7 +191,9 @@ def _scale(axes: Axes, name: str, scale: Scale, log: bool, letters: int) -> None
 def _text(text: str, letters: int, lines: int) -> str:
     shown = "".join(c if c.isprintable() else " " for c in text[: 2 * letters * lines])
     wrapped = textwrap.wrap(shown, letters, break_long_words=False, break_on_hyphens=False)
-    parts = [line[at : at + letters] for line in wrapped for at in range(0, len(line), letters)]
+    # A word too long for a line breaks after punctuation, where it has any.
+    piece = rf".{{1,{letters}}}$|.{{{letters // 2},{letters - 1}}}[-+/_=,]|.{{{letters}}}"
+    parts = [part for line in wrapped for part in re.findall(piece, line)]
     return "\n".join(parts[:lines]) + "…" * (len(parts) > lines)
 
 
