@@ -59,8 +59,11 @@ def ops(
 
 def only_keys(mask: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
     """The mask less the keys that a sparse indexer left out of its [batch, width, top_k] lists."""
-    left_out = torch.ones(*indices.shape[:2], mask.shape[3], dtype=torch.bool, device=mask.device)
-    left_out = left_out.scatter(2, indices.long(), False)[:, None]
+    keys = mask.shape[3]
+    # Lists are padded with -1, which goes to a spare column.
+    columns = indices.long().masked_fill((indices < 0) | (indices >= keys), keys)
+    left_out = torch.ones(*indices.shape[:2], keys + 1, dtype=torch.bool, device=mask.device)
+    left_out = left_out.scatter(2, columns, False)[:, None, :, :keys]
     return mask.masked_fill(
         left_out, False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min
     )

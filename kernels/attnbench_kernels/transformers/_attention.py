@@ -36,11 +36,12 @@ class Attention:
         mask, sinks, softcap = attention_mask, s_aux, softcap or None
         beyond_sdpa = sinks is not None or softcap is not None
         needs_sdpa = dropout > 0 or options.get("position_bias") is not None
-        if options.get("block_indices") is not None or (beyond_sdpa and needs_sdpa):
-            raise NotImplementedError(
-                f"{type(module).__name__} asks for block-sparse attention, or for dropout or a "
-                "position bias beside sinks or a soft cap; load it with attn_implementation='eager'"
-            )
+        if options.get("block_indices") is not None:
+            raise _refusal(module, "block-sparse attention")
+        if options.get("sinks") is not None:  # unlike `s_aux`, these differ from token to token
+            raise _refusal(module, "a sink per token")
+        if beyond_sdpa and needs_sdpa:
+            raise _refusal(module, "dropout or a position bias beside sinks or a soft cap")
         if mask is not None and options.get("indices") is not None:
             mask = _any_mask.only_keys(mask, options["indices"])
 
@@ -93,6 +94,12 @@ class Attention:
                 q, k, v, band.length, scale=scale, window=window, sinks=sinks, softcap=softcap
             )
         return None
+
+
+def _refusal(module: torch.nn.Module, feature: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"{type(module).__name__} asks for {feature}; load it with attn_implementation='eager'"
+    )
 
 
 def _needs_gradients(*tensors: torch.Tensor | None) -> bool:

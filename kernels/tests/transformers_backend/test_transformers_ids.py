@@ -127,6 +127,23 @@ def test_a_sparse_indexer_keeps_its_choice_of_keys(device):
     agree(seeded("deepseek_v32", device), prompt([40], device))
 
 
+def test_an_indexer_pads_its_lists_with_minus_one():
+    register()
+    q, k, v = torch.randn(1, 2, 1, 8), torch.randn(1, 2, 5, 8), torch.randn(1, 2, 5, 8)
+    mask, indices = torch.zeros(1, 1, 1, 5), torch.tensor([[[-1, 2, 5]]], dtype=torch.int32)
+    attend = transformers.AttentionInterface()["attnbench"]
+    out, _ = attend(torch.nn.Module(), q, k, v, mask, indices=indices)
+    torch.testing.assert_close(out[:, 0], v[:, :, 2])
+
+
+def test_a_sink_per_token_is_refused_rather_than_dropped():
+    register()
+    x = torch.randn(1, 2, 3, 8)
+    attend = transformers.AttentionInterface()["attnbench"]
+    with pytest.raises(NotImplementedError, match="a sink per token; load it with"):
+        attend(torch.nn.Module(), x, x, x, None, sinks=torch.zeros(1, 2, 3, 1))
+
+
 def test_a_model_with_attention_of_its_own_is_left_right():
     register()
     logits = []
