@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attnbench_kernels import _switches
+from attnbench_kernels._autocast import without_autocast
 from attnbench_kernels._counters import taken
 from attnbench_kernels._paged import fallback, materialized, reference
 from attnbench_kernels._paged.call import Call, Result
@@ -20,8 +21,8 @@ if TYPE_CHECKING:
 MAX_DECODE_WIDTH = 64  # wider calls are prefill, which goes to SDPA
 _MAX_LAUNCHES = 1024  # a table that grows by a page makes a new signature
 _COMPOSED = {
-    "fallback": fallback.attend,
-    "materialized": materialized.attend,
+    "fallback": without_autocast(fallback.attend),
+    "materialized": without_autocast(materialized.attend),
     "reference": reference.attend,
 }
 

@@ -1,16 +1,15 @@
 """Turns a caller's arguments into a `Call`, or says what is wrong with them."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from attnbench_kernels._arguments import FLOATS, check_options, expect, is_finite
 from attnbench_kernels._paged.call import SCALE_BLOCK, Call
 
 MAX_DIM = 576
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _FP8 = torch.float8_e4m3fn
 
 
@@ -21,18 +20,18 @@ def validated(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Call:
     if kv_layout not in ("HND", "NHD"):
         raise ValueError(f"kv_layout={kv_layout!r} is not valid; use 'HND' or 'NHD'")
     pool = "pages, kv_heads, page" if kv_layout == "HND" else "pages, page, kv_heads"
-    _expect("q", q, q, "batch, width, q_heads, qk_dim", (None,) * 4, _FLOATS)
+    expect("q", q, q, "batch, width, q_heads, qk_dim", (None,) * 4, FLOATS)
     batch, _, q_heads, qk_dim = q.shape
-    _expect("k", k, q, f"{pool}, qk_dim", (None, None, None, qk_dim), (*_FLOATS, _FP8))
-    _expect("v", v, q, f"{pool}, v_dim", (*k.shape[:3], None), (k.dtype,))
-    _expect("page_table", page_table, q, "batch, max_pages", (batch, None), (torch.int32,))
-    _expect("lengths", lengths, q, "batch", (batch,), (torch.int32,))
+    expect("k", k, q, f"{pool}, qk_dim", (None, None, None, qk_dim), (*FLOATS, _FP8))
+    expect("v", v, q, f"{pool}, v_dim", (*k.shape[:3], None), (k.dtype,))
+    expect("page_table", page_table, q, "batch, max_pages", (batch, None), (torch.int32,))
+    expect("lengths", lengths, q, "batch", (batch,), (torch.int32,))
     if query_lengths is not None:
-        _expect("query_lengths", query_lengths, q, "batch", (batch,), (torch.int32,))
+        expect("query_lengths", query_lengths, q, "batch", (batch,), (torch.int32,))
     if sinks is not None:
-        _expect("sinks", sinks, q, "q_heads", (q_heads,), _FLOATS)
+        expect("sinks", sinks, q, "q_heads", (q_heads,), FLOATS)
     if plan is not None:
-        _expect("plan", plan, q, "batch", (batch,), (torch.int32,))
+        expect("plan", plan, q, "batch", (batch,), (torch.int32,))
     for name, dim in (("q", qk_dim), ("v", v.shape[3])):
         if dim % 8 or not 0 < dim <= MAX_DIM:
             raise ValueError(f"{name} has head dim {dim}; use a multiple of 8 up to {MAX_DIM}")
@@ -41,7 +40,7 @@ def validated(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Call:
         softcap, 1.0 if k_scale is None else k_scale, 1.0 if v_scale is None else v_scale,
         query_lengths, bool(return_lse), bool(invariant), plan,
     )  # fmt: skip
-    _check_options(given)
+    check_options(given.scale, window, softcap)
     _check_scales(given, pool)
 
     call = given if kv_layout == "HND" else _transposed(given)
@@ -83,47 +82,6 @@ def _within(name: str, values: Tensor, top: int, what: str, among: Tensor | bool
         )
 
 
-def _expect(
-    name: str,
-    tensor: object,
-    q: Tensor,
-    axes: str,
-    shape: tuple[int | None, ...],
-    dtypes: tuple[torch.dtype, ...],
-) -> None:
-    if not isinstance(tensor, Tensor):
-        raise ValueError(f"{name} is a {type(tensor).__name__}; pass a tensor of shape [{axes}]")
-    if tensor.dim() != len(shape) or any(
-        size is not None and size != found for size, found in zip(shape, tensor.shape, strict=True)
-    ):
-        wanted = ", ".join(
-            axis if size is None else f"{axis}={size}"
-            for axis, size in zip(axes.split(", "), shape, strict=True)
-        )
-        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be [{wanted}]")
-    if tensor.dtype not in dtypes:
-        raise ValueError(f"{name} has dtype {tensor.dtype}; use {' or '.join(map(str, dtypes))}")
-    if tensor.device != q.device:
-        raise ValueError(f"{name} is on {tensor.device} and q on {q.device}; use one device")
-
-
-def _is_finite(value: object) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
-
-
-def _check_options(call: Call) -> None:
-    if not _is_finite(call.scale):
-        raise ValueError(f"scale={call.scale!r} is not valid; use a finite number, or None")
-    window, softcap = call.window, call.softcap
-    if window is not None and (type(window) is not int or window < 1):
-        raise ValueError(
-            f"window={window!r} is not valid; use the count of visible keys, the query's own "
-            "included, or None for all"
-        )
-    if softcap is not None and not (_is_finite(softcap) and softcap > 0):
-        raise ValueError(f"softcap={softcap!r} is not valid; use a number above 0, or None")
-
-
 def _check_scales(call: Call, pool: str) -> None:
     blocks = any(_is_blocks(scale) for scale in (call.k_scale, call.v_scale))
     for name, scale, values in (
@@ -135,10 +93,10 @@ def _check_scales(call: Call, pool: str) -> None:
                 raise ValueError(f"{name} is for {_FP8} storage, and the cache is {values.dtype}")
         elif blocks:
             shape = (*values.shape[:3], -(-values.shape[3] // SCALE_BLOCK))
-            _expect(name, scale, call.q, f"{pool}, blocks", shape, (torch.float16,))
+            expect(name, scale, call.q, f"{pool}, blocks", shape, (torch.float16,))
         elif isinstance(scale, Tensor):
-            _expect(name, scale.flatten(), call.q, "values", (1,), (torch.float32,))
-        elif not _is_finite(scale):
+            expect(name, scale.flatten(), call.q, "values", (1,), (torch.float32,))
+        elif not is_finite(scale):
             raise ValueError(f"{name}={scale!r} is not valid; use a finite number or a tensor")
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from attnbench_kernels._arguments import FLOATS, expect
 from attnbench_kernels._paged.call import SCALE_BLOCK
-from attnbench_kernels._paged.validate import _FLOATS, _expect
 from attnbench_kernels.cache import Rows, Storage
 
 # Scores and gathered values held at once, so that memory does not grow with width × context.
@@ -15,8 +15,8 @@ _GPU_ENTRIES = 2**28
 
 
 def check_query(q: Tensor, lengths: Tensor, max_dim: int) -> None:
-    _expect("q", q, q, "batch, width, heads, dim", (None,) * 4, _FLOATS)
-    _expect("lengths", lengths, q, "batch", (len(q),), (torch.int32,))
+    expect("q", q, q, "batch, width, heads, dim", (None,) * 4, FLOATS)
+    expect("lengths", lengths, q, "batch", (len(q),), (torch.int32,))
     if q.shape[3] % 8 or not 0 < q.shape[3] <= max_dim:
         raise ValueError(f"q has head dim {q.shape[3]}; use a multiple of 8 up to {max_dim}")
 
@@ -27,12 +27,12 @@ def check_rows(name: str, rows: Rows, q: Tensor) -> None:
             f"{name} is a {type(rows).__name__}; pass Rows, from a MixedCache or Storage.quantize"
         )
     shape = (len(q), None, q.shape[3])
-    _expect(name, rows.values, q, "batch, rows, dim", shape, (rows.storage.dtype,))
+    expect(name, rows.values, q, "batch, rows, dim", shape, (rows.storage.dtype,))
     if rows.values.stride(2) != 1:
         raise ValueError(f"{name} has a last stride of {rows.values.stride(2)}; rows must be dense")
     if rows.storage is Storage.FP8_B64:
         blocks = (*rows.values.shape[:2], -(-q.shape[3] // SCALE_BLOCK))
-        _expect(f"{name}.scales", rows.scales, q, "batch, rows, blocks", blocks, (torch.float16,))
+        expect(f"{name}.scales", rows.scales, q, "batch, rows, blocks", blocks, (torch.float16,))
 
 
 def check_count(name: str, value: object, most: int = 2**31 - 1) -> None:

@@ -1,11 +1,10 @@
 """The entry point of mixed attention."""
 
-import math
-
 import torch
 from torch import Tensor
 
-from attnbench_kernels._paged.validate import _FLOATS, _expect
+from attnbench_kernels._arguments import FLOATS, check_options, expect
+from attnbench_kernels._autocast import without_autocast
 from attnbench_kernels._routes import route
 from attnbench_kernels.cache import Rows
 from attnbench_kernels.mixed import _gathered
@@ -16,6 +15,7 @@ MAX_DIM = 512
 
 
 @torch.no_grad()
+@without_autocast
 def mixed_attention(
     q: Tensor,  # [batch, width, heads, dim]
     raw: Rows,  # [batch, ring, dim]; token j lies in slot j % ring
@@ -38,11 +38,10 @@ def mixed_attention(
     _check_raw(q, raw, lengths, window)
     _check_compressed(q, compressed, ratio, chosen)
     if sinks is not None:
-        _expect("sinks", sinks, q, "heads", (q.shape[2],), _FLOATS)
+        expect("sinks", sinks, q, "heads", (q.shape[2],), FLOATS)
         sinks = sinks.contiguous()
     scale = q.shape[3] ** -0.5 if scale is None else scale
-    if not (isinstance(scale, int | float) and math.isfinite(scale)):
-        raise ValueError(f"scale={scale!r} is not valid; use a finite number, or None")
+    check_options(scale)
     path = route("mixed", backend, q)
     if not q.numel():
         return torch.empty_like(q)
@@ -106,4 +105,4 @@ def _check_compressed(
     check_rows("compressed", compressed, q)
     check_count("ratio", ratio)
     if chosen is not None:
-        _expect("chosen", chosen, q, "batch, width, top", (*q.shape[:2], None), (torch.int32,))
+        expect("chosen", chosen, q, "batch, width, top", (*q.shape[:2], None), (torch.int32,))

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from attnbench_kernels._paged.validate import _FLOATS, _expect
+from attnbench_kernels._arguments import FLOATS, expect
+from attnbench_kernels._autocast import without_autocast
 from attnbench_kernels._routes import route
 from attnbench_kernels._top_k import products, top_k
 from attnbench_kernels.cache import Rows
@@ -17,6 +18,7 @@ _CPU_ROWS = 4096  # dequantised at a time, so that they stay in cache
 
 
 @torch.no_grad()
+@without_autocast
 def select_rows(
     q: Tensor,  # index queries [batch, width, heads, dim]
     weights: Tensor,  # [batch, width, heads]
@@ -32,7 +34,7 @@ def select_rows(
     Ties go to the lower index. Lists are in rising order, padded with -1.
     """
     check_query(q, lengths, MAX_DIM)
-    _expect("weights", weights, q, "batch, width, heads", tuple(q.shape[:3]), _FLOATS)
+    expect("weights", weights, q, "batch, width, heads", tuple(q.shape[:3]), FLOATS)
     check_rows("index", index, q)
     check_count("q.shape[2]", q.shape[2], MAX_HEADS)
     check_count("ratio", ratio)

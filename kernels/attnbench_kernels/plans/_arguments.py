@@ -1,7 +1,5 @@
 """Checks a call's arguments, since a plan reads raw pointers and trusts its key."""
 
-import math
-
 import torch
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -55,10 +53,3 @@ def check_lengths(lengths: torch.Tensor | int | None, k: torch.Tensor) -> None:
     for length in values:
         if not 0 <= length <= slots:
             raise ValueError(f"a length of {length} is outside the 0 to {slots} keys that k holds")
-
-
-def check_options(window: int | None, softcap: float | None) -> None:
-    if window is not None and window < 1:
-        raise ValueError(f"window={window} hides every key; pass 1 or more, or None for no window")
-    if softcap is not None and not 0 < softcap < math.inf:
-        raise ValueError(f"softcap={softcap} is not a positive number; pass None for no cap")

@@ -5,6 +5,8 @@ import threading
 import torch
 
 from .. import _switches
+from .._arguments import check_options
+from .._autocast import without_autocast
 from .._counters import taken
 from . import _arguments, _cudnn, _operands, _ops
 from ._key import Plan, PlanKey, RefusedError, shape_class
@@ -57,6 +59,7 @@ class PlanCache:
         """The step of the key count; 0 where plans are keyed on exact shapes."""
         return self._bucket
 
+    @without_autocast
     def attend(
         self,
         q: torch.Tensor,  # [batch, width, q_heads, qk_dim]
@@ -80,11 +83,11 @@ class PlanCache:
         """
         _arguments.check_tensors(q, k, v, sinks)
         _arguments.check_lengths(lengths, k)
-        _arguments.check_options(window, softcap)
         _, width, _, qk_dim = q.shape
+        scale = (qk_dim or 1) ** -0.5 if scale is None else float(scale)
+        check_options(scale, window, softcap)
         if not (q.numel() and k.numel()) or (isinstance(lengths, int) and not lengths):
             return q.new_zeros(*q.shape[:3], v.shape[3])
-        scale = qk_dim**-0.5 if scale is None else float(scale)
         span = None if window is None else window + width - 1
         k, v, ragged = _operands.visible(k, v, lengths, rotation, span)
 

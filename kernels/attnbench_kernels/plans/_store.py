@@ -63,7 +63,7 @@ class Store:
         if len(self._plans) > self._capacity:
             self._plans.popitem(last=False)
         if message:
-            warnings.warn(message, PlanLimitWarning, stacklevel=4)
+            warnings.warn(message, PlanLimitWarning, stacklevel=5)
         return plan
 
     def stats(self) -> PlanStats:

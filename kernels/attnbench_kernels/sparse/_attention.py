@@ -3,15 +3,17 @@
 import torch
 from torch import Tensor
 
+from attnbench_kernels._arguments import expect
+from attnbench_kernels._autocast import without_autocast
 from attnbench_kernels._paged import fallback
 from attnbench_kernels._paged.call import Call
-from attnbench_kernels._paged.validate import _expect
 from attnbench_kernels._routes import route
 from attnbench_kernels.sparse import _masked, _per_token
 from attnbench_kernels.sparse._arguments import check_top, paged_call
 
 
 @torch.no_grad()
+@without_autocast
 def sparse_attention(
     q: Tensor,  # [batch, width, q_heads, qk_dim]
     k: Tensor,  # HND [pages, kv_heads, page, qk_dim] or NHD [pages, page, kv_heads, qk_dim]
@@ -37,7 +39,7 @@ def sparse_attention(
         q, k, v, page_table, lengths, query_lengths, kv_layout, scale, k_scale, v_scale
     )
     shape = (*q.shape[:2], call.k.shape[1], None)
-    _expect("blocks", blocks, q, "batch, width, kv_heads, top", shape, (torch.int32,))
+    expect("blocks", blocks, q, "batch, width, kv_heads, top", shape, (torch.int32,))
     check_top(blocks.shape[3], "the last dim of blocks")
     path = route("sparse", backend, q)
     if not q.numel():

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from attnbench_kernels._autocast import without_autocast
 from attnbench_kernels._paged.call import Call
 from attnbench_kernels._paged.gather import Sight, gather
 from attnbench_kernels._paged.rows import fold, row_blocks, unfold
@@ -14,6 +15,7 @@ _NATIVE_TILE = 128  # the GPU kernel takes a page in one tile, of at most this m
 
 
 @torch.no_grad()
+@without_autocast
 def select_blocks(
     q: Tensor,  # index queries [batch, width, heads, dim]: one head per KV head of the attention
     k: Tensor,  # index keys in pages, HND or NHD, with one head for all or one each

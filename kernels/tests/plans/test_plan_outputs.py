@@ -147,3 +147,9 @@ def test_a_captured_graph_follows_the_lengths_and_outlives_eviction(tensors, che
     lengths.copy_(torch.tensor([512, 131]))
     graph.replay()
     check(out, q, k, v, [512, 131], window=window)
+
+
+@pytest.mark.parametrize(("name", "value"), [("scale", torch.nan), ("window", 2.5), ("window", -1)])
+def test_a_bad_option_is_named_as_in_paged_attention(tensors, name, value):
+    with pytest.raises(ValueError, match=f"{name}={value} is not valid"):
+        PlanCache().attend(*tensors(), **{name: value})
