@@ -59,6 +59,11 @@ def generate(
         raise InputError("the prompt is empty; give some text, or --context N")
     engine.load(engine.blocks_for(len(given) if given else length, tokens))
     given = given or engine.text.filler(length)  # only once the cache is known to fit
+    if max(given) >= (vocabulary := engine.source.model.vocabulary):
+        raise InputError(
+            f"the prompt has token id {max(given)}, and the model's vocabulary is {vocabulary}; "
+            "use the tokenizer that it was trained with"
+        )
     _note(f"model: {engine.description}")
 
     spell, tally = engine.text.stream(given), Tally()

@@ -20,8 +20,11 @@ from attnbench_suites._decoder.weights import (
     rotary_frequencies,
 )
 from attnbench_suites._models import Model, Shape
+from attnbench_suites._models.source import LFS_POINTER
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _FIXED_ROPES = ("default", "linear", "llama3", "yarn")  # the others change with the length
 
 
@@ -71,6 +74,30 @@ def read_config(folder: Path) -> Any:
     return config
 
 
+def weight_files(folder: Path) -> list[Path]:
+    """The files that transformers would read. Shards of an earlier save may lie beside them."""
+    if (folder / _WHOLE).exists():
+        files = [folder / _WHOLE]
+    elif (folder / _INDEX).exists():
+        try:
+            names = set(read_json(folder / _INDEX)["weight_map"].values())
+            files = sorted(folder / name for name in names)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise InputError(f"{_INDEX} lists no shards; download it again") from None
+    else:
+        raise InputError(
+            f"it has neither {_WHOLE} nor {_INDEX}; finish the download, convert the weights to "
+            "safetensors, or give its config.json for that geometry on seeded weights"
+        )
+    for path in files:
+        if not path.is_file():
+            raise InputError(f"the shard {path.name} is missing; finish the download")
+        with path.open("rb") as file:
+            if file.read(len(LFS_POINTER)) == LFS_POINTER:
+                raise InputError(f"{path.name} is a Git LFS pointer; run `git lfs pull` first")
+    return files
+
+
 def read(folder: Path, model: Model, dtype: torch.dtype, device: torch.device | str) -> Weights:
     """The checkpoint's weights, with the products that share an input merged."""
     config = read_config(folder)
@@ -78,7 +105,7 @@ def read(folder: Path, model: Model, dtype: torch.dtype, device: torch.device | 
 
     files: dict[str, Any] = {}
     with ExitStack() as stack:
-        for path in sorted(folder.glob("model*.safetensors")):
+        for path in weight_files(folder):
             try:
                 file = stack.enter_context(safe_open(path, "pt"))
             except (SafetensorError, OSError) as error:
@@ -98,10 +125,13 @@ class _Tensors:
 
     def weights(self, config: Any) -> Weights:
         model = self._model
-        embedding = self._take("model.embed_tokens.weight", model.vocabulary, model.hidden)
-        head = embedding
-        if "lm_head.weight" in self._left or not config.tie_word_embeddings:
-            head = self._take("lm_head.weight", model.vocabulary, model.hidden)
+        tied = config.tie_word_embeddings
+        # safetensors keeps one name of a tied pair, and which depends on what saved it.
+        head_only = tied and _HEAD in self._left and _EMBEDDING not in self._left
+        first = _HEAD if head_only else _EMBEDDING
+        head = embedding = self._take(first, model.vocabulary, model.hidden)
+        if _HEAD in self._left or not tied:
+            head = self._take(_HEAD, model.vocabulary, model.hidden)
         blocks = tuple(
             self._block(f"model.layers.{index}", layer.shape)
             for index, layer in enumerate(model.layers)
@@ -145,7 +175,7 @@ class _Tensors:
 
     def _take(self, name: str, *size: int) -> Tensor:
         if name not in self._left:
-            raise InputError(f"no model*.safetensors file holds {name}; is a shard missing?")
+            raise InputError(f"its weights lack {name}, which config.json calls for")
         tensor = self._left.pop(name).get_tensor(name)
         if tensor.shape != size:
             raise InputError(f"{name} is {list(tensor.shape)}, but config.json gives {list(size)}")

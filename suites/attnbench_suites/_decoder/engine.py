@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from attnbench import InputError
-from attnbench_kernels.cache import CacheFullError, PagedCache
+from attnbench_kernels.cache import PagedCache, Storage
 from attnbench_suites._decoder.attention import open_attention
 from attnbench_suites._decoder.drafters import (
     Drafter,
@@ -49,6 +49,11 @@ class Engine:
         self.settings = settings
         self.width = settings.width or (_DEFAULT_WIDTH if settings.drafter else 1)
         check_width(self.width)
+        try:  # before a download of gigabytes
+            self.attention = open_attention(settings.attention)
+            Storage.choose(settings.kv_dtype)
+        except ValueError as error:
+            raise InputError(str(error)) from None
         self.source = find(
             settings.model, _device(settings.device), settings.weights, settings.dtype
         )
@@ -63,11 +68,10 @@ class Engine:
     def load(self, blocks: int, slots: int = 1) -> None:
         """Makes room for `slots` sequences that share `blocks` pages, and compiles the kernels."""
         try:
-            self.attention = open_attention(self.settings.attention)
             self._targets = self._decoders(self.source, blocks, slots, {1, self.width})
             if self._draft_source:  # it steps by one token, and by two after a full accept
                 self._drafts = self._decoders(self._draft_source, blocks, slots, {1, 2})
-        except (MemoryError, CacheFullError, NotImplementedError, ValueError) as error:
+        except (MemoryError, NotImplementedError, ValueError) as error:
             # A model too large, an attention that cannot run here, a switch with a bad value.
             raise InputError(str(error).replace("smaller cell", "smaller model")) from None
         self.attention.reset()
@@ -159,6 +163,7 @@ def _device(name: str | None) -> str:
     known = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     if name is None:
         return known[1] if known[1:] else "cpu"
+    name = name.strip().lower()
     if (chosen := "cuda:0" if name == "cuda" else name) not in known:
         raise InputError(f"there is no device {name!r} here; use one of {', '.join(known)}")
     return chosen

@@ -10,10 +10,13 @@ import attnbench
 from attnbench import InputError
 from attnbench_suites import _models
 from attnbench_suites._decoder import checkpoint, weights
+from attnbench_suites._models.source import hub_failure
 
 KINDS = ("checkpoint", "seeded", "seeded-small")
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _HUB_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "model*.safetensors"]
+# A folder with any of these was meant as a checkpoint, and must not quietly run on seeded weights.
+_SIGNS_OF_WEIGHTS = ("*.safetensors*", "*.bin", "*.pth", "*.gguf", "tokenizer*")
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,8 @@ def default_kind(model: str, device: str) -> str:
     """Real weights where the name has any. Few hosts could hold a preset, so it is cut down."""
     path = Path(model.strip()).expanduser()
     named_only = model.strip().lower() in _models.PRESETS or path.is_file()
-    if not named_only and (not path.is_dir() or any(path.glob("*.safetensors"))):
+    meant = not path.is_dir() or any(any(path.glob(sign)) for sign in _SIGNS_OF_WEIGHTS)
+    if meant and not named_only:
         return "checkpoint"
     return "seeded-small" if device == "cpu" else "seeded"
 
@@ -71,7 +75,10 @@ def find(name: str, device: str, kind: str | None = None, dtype: str | None = No
     if default_kind(name, device) != kind:
         raise InputError(f"model {name} has no safetensors; give a checkpoint folder or a Hub id")
     folder = Path(name.strip()).expanduser()
-    return Source(model, folder if folder.is_dir() else _download(name.strip()), dtype, device)
+    folder = folder if folder.is_dir() else _download(name.strip())
+    with checkpoint.naming(model.name):
+        checkpoint.weight_files(folder)  # now, since loading the tokenizer takes seconds
+    return Source(model, folder, dtype, device)
 
 
 def _download(repository: str) -> Path:
@@ -86,5 +93,4 @@ def _download(repository: str) -> Path:
             with disable_progress_bars() if any(cached.glob("*.safetensors")) else nullcontext():
                 return Path(snapshot_download(repository, allow_patterns=_HUB_FILES))
         except Exception as error:  # the types differ with the client's version and its transport
-            cause = f"the download failed ({type(error).__name__})"
-            raise InputError(f"{cause}; try again, or give a local copy") from None
+            raise InputError(hub_failure(error)) from None

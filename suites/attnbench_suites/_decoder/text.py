@@ -4,6 +4,8 @@ import random
 from collections.abc import Callable
 from typing import Any
 
+from jinja2 import TemplateError
+
 from attnbench import InputError
 from attnbench_suites._decoder.checkpoint import naming, one_line, read_config, read_json
 from attnbench_suites._decoder.source import Source
@@ -56,9 +58,15 @@ class Tokens(Bytes):
         if chat:
             if not self._tokenizer.chat_template:
                 raise InputError(f"model {self._name} has no chat template; leave --chat out")
-            text = self._tokenizer.apply_chat_template(
-                [{"role": "user", "content": text}], add_generation_prompt=True, tokenize=False
-            )
+            try:
+                text = self._tokenizer.apply_chat_template(
+                    [{"role": "user", "content": text}], add_generation_prompt=True, tokenize=False
+                )
+            except TemplateError as error:
+                raise InputError(
+                    f"model {self._name}: its chat template fails ({one_line(error)}); "
+                    "leave --chat out"
+                ) from None
         return self._tokenizer.encode(text, add_special_tokens=not chat, verbose=False)
 
     def stream(self, prompt: list[int]) -> Callable[[int], str]:

@@ -13,6 +13,7 @@ from attnbench_suites._models.presets import PRESETS
 from attnbench_suites._models.shape import Shape, is_shape, parse_shape
 
 LARGEST_CONFIG = 16 * 2**20  # bytes; a quantised model's list of modules can run to megabytes
+LFS_POINTER = b"version https://git-lfs"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -28,6 +29,11 @@ def load(source: str | os.PathLike[str]) -> Model:
     elif os.path.exists(local):
         path = Path(local)
         name = _name_of(path)
+    elif is_shape(text):
+        raise InputError(
+            f"model {text} is one layer's shape, and a whole model is needed here; give a preset, "
+            "a config.json, a checkpoint folder or a Hub id"
+        )
     elif _HUB_ID.fullmatch(text) and not text.lower().endswith(".json"):
         path, name = _download(text), text
     else:
@@ -66,7 +72,7 @@ def _parse(path: Path) -> object:
         raise ValueError(f"cannot read {path.name}: {error.strerror}") from None
     if len(data) > LARGEST_CONFIG:
         raise ValueError(f"it is over {LARGEST_CONFIG >> 20} MiB; give the model's config.json")
-    if data.startswith(b"version https://git-lfs"):
+    if data.startswith(LFS_POINTER):
         raise ValueError("it is a Git LFS pointer; run `git lfs pull` first")
     # Only names and numbers are read, so a stray byte in a free-text field does no harm.
     text = data.decode(json.detect_encoding(data), errors="replace")
@@ -87,15 +93,29 @@ def _parse(path: Path) -> object:
 def _download(repository: str) -> Path:
     """Fetches the config alone, through the Hub's cache, token and offline settings."""
     import huggingface_hub
-    from huggingface_hub.errors import GatedRepoError
 
     try:
         return Path(huggingface_hub.hf_hub_download(repository, "config.json"))
-    except GatedRepoError:
-        cause = "it is gated on the Hub; accept its terms and run `hf auth login`"
     except Exception as error:  # the types differ with the client's version and its transport
-        cause = (
-            "there is no such file or folder, and the Hub gave no config.json for it "
-            f"({type(error).__name__}); check the name, or give a local copy"
+        cause = hub_failure(error)
+    raise InputError(f"model {repository}: there is no such file or folder, and {cause}")
+
+
+def hub_failure(error: Exception) -> str:
+    """Why a download failed, and the way out."""
+    from huggingface_hub import constants, errors
+
+    if constants.HF_HUB_OFFLINE:
+        return (
+            "HF_HUB_OFFLINE is set and it is not cached; unset that, or give a local copy"
         )
-    raise InputError(f"model {repository}: {cause}")
+    if isinstance(error, errors.GatedRepoError):
+        return "it is gated on the Hub; accept its terms and run `hf auth login`"
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return "the Hub has no such model; check the name, or run `hf auth login` if it is private"
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        return "the Hub did not answer for it; check the name and the network, or give a local copy"
+    if isinstance(error, errors.EntryNotFoundError):
+        return "its Hub repository has no config.json; give one in transformers' format"
+    cause = getattr(error, "strerror", None) or type(error).__name__
+    return f"the download failed ({cause}); try again, or give a local copy"

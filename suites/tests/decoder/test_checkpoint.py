@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from attnbench import InputError
+from attnbench_suites._commands.generate import generate
 from attnbench_suites._decoder.source import find
 from attnbench_suites._decoder.text import text_of
 
+LFS = "version https://git-lfs.github.com/spec/v1\n"
 LLAMA_3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 500.0,
@@ -81,7 +83,11 @@ def rewrite(folder, **changes):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda f: min(f.glob("*.safetensors")).unlink(), "is a shard missing"),
+        (lambda f: min(f.glob("*.safetensors")).unlink(), "the shard model-00001.* is missing"),
+        (lambda f: [x.unlink() for x in f.glob("model*")], "neither model.safetensors nor"),
+        (lambda f: min(f.glob("*.index.json")).write_text('{"weight'), "lists no shards"),
+        (lambda f: min(f.glob("*.safetensors")).write_text(LFS), "run `git lfs pull`"),
+        (lambda f: rewrite(f, num_hidden_layers=3), "lack model.layers.2"),
         (
             lambda f: min(f.glob("*.safetensors")).write_text("version https://"),
             "cannot read model-",
@@ -108,6 +114,42 @@ def test_a_lost_tokenizer_is_named(checkpoint, damage):
     damage(folder / "tokenizer.json")
     with pytest.raises(InputError, match="tokenizer"):
         text_of(find(str(folder), "cpu"))
+
+
+def test_shards_that_the_index_does_not_list_are_left_alone(checkpoint):
+    from safetensors.torch import save_file
+
+    folder, model = checkpoint(shard="40KB")
+    save_file({"model.norm.weight": torch.zeros(48)}, folder / "model-00099-of-00099.safetensors")
+    assert torch.equal(find(str(folder), "cpu").load().norm, model.model.norm.weight)
+
+
+def test_a_tied_embedding_may_be_saved_under_the_name_of_the_head(checkpoint):
+    from safetensors.torch import save_model
+
+    folder, model = checkpoint(tie_word_embeddings=True)
+    save_model(model, folder / "model.safetensors")  # keeps lm_head.weight alone
+    weights = find(str(folder), "cpu").load()
+    assert weights.head is weights.embedding
+    assert torch.equal(weights.embedding, model.lm_head.weight)
+
+
+def test_a_folder_with_a_config_alone_runs_on_seeded_weights(tmp_path, checkpoint):
+    (tmp_path / "config.json").write_text((checkpoint()[0] / "config.json").read_text())
+    assert "geometry only" in find(str(tmp_path), "cpu").label
+
+
+def test_a_broken_chat_template_is_named(checkpoint):
+    folder, _ = checkpoint()
+    (folder / "chat_template.jinja").write_text("{% for message in")
+    with pytest.raises(InputError, match="its chat template fails"):
+        text_of(find(str(folder), "cpu")).encode("a", chat=True)
+
+
+def test_a_tokenizer_larger_than_the_model_is_named(checkpoint):
+    folder, _ = checkpoint(vocab_size=64)
+    with pytest.raises(InputError, match="token id 89, and the model's vocabulary is 64"):
+        generate("z", model=str(folder), device="cpu")
 
 
 def test_a_config_saved_with_a_bom_gives_the_same_ids(checkpoint, generated_ids):

@@ -1,9 +1,11 @@
 import json
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 from attnbench import InputError
 from attnbench_suites._models import PRESETS, load, parse_shape, shapes
@@ -154,8 +156,22 @@ def test_a_hub_id_fetches_only_the_config(tmp_path, monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     assert load("some/model").name == "some/model"
-    with pytest.raises(InputError, match="no such file or folder, and the Hub gave no config"):
-        load("some/other")
+
+
+@pytest.mark.parametrize(
+    ("offline", "error", "cause"),
+    [
+        (True, LocalEntryNotFoundError(""), "HF_HUB_OFFLINE is set"),
+        (False, LocalEntryNotFoundError(""), "the Hub did not answer for it"),
+        (False, OSError(28, "No space left"), r"the download failed \(No space left\)"),
+        (False, ConnectionError(), r"the download failed \(ConnectionError\)"),
+    ],
+)
+def test_a_failed_download_names_its_cause(monkeypatch, offline, error, cause):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", Mock(side_effect=error))
+    with pytest.raises(InputError, match=f"no such file or folder, and {cause}"):
+        load("some/model")
 
 
 def test_labels_read_back():
