@@ -1,5 +1,6 @@
 """Transformers' Llama with seeded weights, for the `transformers` suite, and its check of ties."""
 
+import inspect
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -108,8 +109,11 @@ class SeededLlama:
         """Row i is where id i is chosen, after the prompt and the ids before it."""
         cache = transformers.DynamicCache(config=self._model.config)
         steps = [self._prompt, *(self._prompt.new_tensor([[token]]) for token in fed[:-1])]
+        # transformers is renaming this keyword, and would take a name that it lacks in silence.
+        known = inspect.signature(self._model.forward).parameters
+        options = {"cache" if "cache" in known else "past_key_values": cache}
         with backend.serving(self._model):
-            rows = [self._model(x, past_key_values=cache, logits_to_keep=1).logits for x in steps]
+            rows = [self._model(x, logits_to_keep=1, **options).logits for x in steps]
         return torch.cat(rows, dim=1)[0]
 
     def _yardstick(self, fed: tuple[int, ...]) -> identity.Yardstick:
@@ -154,7 +158,7 @@ class SeededLlama:
 
 
 @attnbench.once
-def load(model: str, context: int, device: str) -> SeededLlama:
+def load(model: str, context: int, tokens: int, device: str) -> SeededLlama:
     geometry = _models.load(model)
     shape = geometry.shapes[0]
     llama_like = _models.Shape(shape.q_heads, shape.kv_heads, shape.qk_dim)
@@ -164,9 +168,8 @@ def load(model: str, context: int, device: str) -> SeededLlama:
         )
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     heads = 2 * (shape.q_heads + shape.kv_heads) * shape.qk_dim
-    layer = (
-        geometry.hidden * (heads + 3 * geometry.mlp) + 2 * context * shape.kv_heads * shape.qk_dim
-    )
+    cache = 2 * (context + tokens) * shape.kv_heads * shape.qk_dim
+    layer = geometry.hidden * (heads + 3 * geometry.mlp) + cache
     values = len(geometry.layers) * layer + 2 * geometry.vocabulary * geometry.hidden
     attnbench.require_memory((values + 4 * context * geometry.mlp) * dtype.itemsize, device)
 

@@ -6,6 +6,7 @@ Llama's dim of 128 stands beside them for scale.
 import attnbench
 from attnbench_suites import _models, checks
 from attnbench_suites._arms import PagedArms
+from attnbench_suites.checks._case import even_lengths
 
 
 @attnbench.suite(
@@ -19,7 +20,7 @@ from attnbench_suites._arms import PagedArms
 def head_dim(
     layer: str, batch: int, context: int, width: int, dtype: str, device: str
 ) -> attnbench.Comparison:
-    case = checks.Case.of(layer, lengths=(context,) * batch, width=width, dtype=dtype)
+    case = checks.Case.of(layer, lengths=even_lengths(batch, context), width=width, dtype=dtype)
     arms = PagedArms(case, device)
     return arms.compare(
         {"materialized": arms.arm(backend="materialized"), "fused": arms.arm(backend="native")}

@@ -14,6 +14,7 @@ import attnbench_kernels
 from attnbench_suites import _models
 from attnbench_suites._arms import PagedArms
 from attnbench_suites.checks import Case, Inputs
+from attnbench_suites.checks._case import even_lengths
 
 CACHE = attnbench.Metric("cache", "MiB")  # of this layer
 ERROR = attnbench.Metric("error_vs_f32")  # the output's relative L2 distance from the f32 arm's
@@ -28,7 +29,9 @@ _SIZES = {"cpu": [(1, 2048), (1, 8192)], "cuda": [(1, 32768), (16, 8192)]}
     layer=lambda model: [shape.label for shape in _models.shapes(model)],
 )
 def kv_dtype(batch: int, context: int, width: int, layer: str, device: str) -> attnbench.Comparison:
-    f16 = PagedArms(Case.of(layer, lengths=(context,) * batch, width=width, dtype="f16"), device)
+    f16 = PagedArms(
+        Case.of(layer, lengths=even_lengths(batch, context), width=width, dtype="f16"), device
+    )
     stored = {"f16": f16} | {name: f16.like(storage=name) for name in ("f32", "fp8", "fp8-b64")}
 
     @functools.cache

@@ -12,6 +12,7 @@ import attnbench
 import attnbench_kernels
 from attnbench_suites import _models, _sparse, checks
 from attnbench_suites._arms import PagedArms
+from attnbench_suites.checks._case import even_lengths
 
 _LAYOUTS = {"hnd": "HND", "nhd": "NHD", "control": "HND"}
 _DENSE = {
@@ -47,7 +48,9 @@ def layout(
     sparse = {f"sparse-{cell['phase']}": cell for cell in _sparse.default_cells(device)}
     source: PagedArms | _sparse.SparseArms
     if work == "dense-decode":
-        case = checks.Case.of(layer, lengths=(context,) * batch, width=width, storage=storage)
+        case = checks.Case.of(
+            layer, lengths=even_lengths(batch, context), width=width, storage=storage
+        )
         source = PagedArms(case, device)
     elif work in sparse:
         cell: dict[str, Any] = {

@@ -3,6 +3,7 @@
 import attnbench
 from attnbench_suites import _models, checks
 from attnbench_suites._arms import PagedArms
+from attnbench_suites.checks._case import even_lengths
 
 
 @attnbench.suite(
@@ -16,7 +17,7 @@ from attnbench_suites._arms import PagedArms
 def paged(
     layer: str, batch: int, context: int, width: int, dtype: str, device: str
 ) -> attnbench.Comparison:
-    case = checks.Case.of(layer, lengths=(context,) * batch, width=width, dtype=dtype)
+    case = checks.Case.of(layer, lengths=even_lengths(batch, context), width=width, dtype=dtype)
     arms = PagedArms(case, device)
     # `native` names no backend, so that it shows what a caller gets, ATTNBENCH_NATIVE included.
     return arms.compare({"fallback": arms.arm(backend="fallback"), "native": arms.arm()})

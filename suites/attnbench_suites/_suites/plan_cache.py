@@ -28,6 +28,7 @@ ARMS = {
 }
 DRAFTER = {_models.Shape(16, 8, 128): 5}  # its shape, and its layers
 CONTEXT = {"cuda": 4096, "cpu": 1024}
+MOST_ROUNDS = 10_000  # every round's output is kept, beside its float64 reference
 
 
 @attnbench.suite(
@@ -43,8 +44,11 @@ def plan_cache(
 ) -> attnbench.Comparison:
     if measure not in ("rounds", "padding"):
         raise attnbench.InputError(f"measure={measure!r} is neither rounds nor padding")
-    if rounds < 4 or width < 1 or context < width:
-        raise attnbench.InputError("plan-cache needs 4 rounds or more, and 1 <= width <= context")
+    if not 4 <= rounds <= MOST_ROUNDS or not 1 <= width <= context:
+        raise attnbench.InputError(
+            f"rounds is {rounds:,}, width {width:,} and context {context:,}; use 4 to "
+            f"{MOST_ROUNDS:,} rounds, and a width from 1 to the context"
+        )
     lengths = key_counts(context, width, rounds) if measure == "rounds" else [context + 1]
     classes = Counter(layer.shape for layer in _models.load(model).layers if layer.shape)
     classes.update(DRAFTER)

@@ -31,7 +31,7 @@ def transformers(model: str, context: int, tokens: int, device: str) -> attnbenc
         )
     from attnbench_suites._seeded_llama import Backend, load
 
-    llama = load(model, context, device)
+    llama = load(model, context, tokens, device)
 
     def arm(backend: Backend) -> attnbench.Workload:
         def generate() -> attnbench.Result:

@@ -8,8 +8,8 @@ from typing import Any
 from attnbench import InputError, parse_count
 from attnbench_suites._models import Shape
 from attnbench_suites.checks import Case
+from attnbench_suites.checks._case import MOST_SEQUENCES
 
-MOST_SEQUENCES = 2**20
 _OWN_FIELDS = fields(Case)[len(fields(Shape)) :]
 
 

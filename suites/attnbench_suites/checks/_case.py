@@ -14,6 +14,14 @@ from attnbench_suites._models.shape import Shape, parse_shape
 DTYPES = ("f32", "f16", "bf16")
 LAYOUTS = ("HND", "NHD")
 VIEWS = ("whole", "fused", "padded", "strided")
+MOST_SEQUENCES = 2**20
+
+
+def even_lengths(batch: int, context: int) -> tuple[int, ...]:
+    """Checked first, since the tuple of an absurd batch would itself fill the memory."""
+    if not 0 < batch <= MOST_SEQUENCES:
+        raise InputError(f"batch is {batch:,}; use from 1 to {MOST_SEQUENCES:,} sequences")
+    return (context,) * batch
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from attnbench import InputError
 from attnbench_suites._suites.head_dim import head_dim
 from attnbench_suites._suites.layout import layout
 
@@ -27,6 +30,12 @@ def test_head_dim_arms_meet_the_reference_and_the_chase():
         call = arm.build()
         assert call.reference(*call.inputs).mismatch(call.function(*call.inputs)) is None
         assert call.ids() == call.expected_ids
+
+
+@pytest.mark.parametrize("batch", [0, 10**12])
+def test_an_absurd_batch_is_refused_before_anything_is_made(batch):
+    with pytest.raises(InputError, match="use from 1 to 1,048,576 sequences"):
+        head_dim("4/2x32", batch, 100, 1, "f32", "cpu")
 
 
 def test_layouts_give_the_same_bits_and_users_kernels_are_checked(tmp_path):

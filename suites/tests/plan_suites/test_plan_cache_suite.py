@@ -45,3 +45,8 @@ def test_key_counts_grow_unevenly_across_the_context():
 def test_an_unknown_measure_is_named():
     with pytest.raises(InputError, match="neither rounds nor padding"):
         plan_cache("laguna-xs", "speed", 256, 2, 4, "cpu")
+
+
+def test_absurd_rounds_are_refused():
+    with pytest.raises(InputError, match="use 4 to 10,000 rounds"):
+        plan_cache("laguna-xs", "rounds", 256, 2, 10**12, "cpu")

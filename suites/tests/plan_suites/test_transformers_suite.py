@@ -26,6 +26,7 @@ def comparison(tmp_path):
     return suite(str(tmp_path), 40, 6, "cpu")
 
 
+@pytest.mark.filterwarnings("error:`past_key_values` is deprecated")
 def test_the_arms_give_the_same_ids_by_different_paths(comparison):
     ids, paths = {}, {}
     for name, arm in comparison.arms.items():
@@ -55,3 +56,8 @@ def test_a_dropped_key_is_no_tie(comparison, monkeypatch):
 def test_other_geometries_are_unsupported():
     with pytest.raises(Unsupported, match="Llama's attention"):
         suite("gemma-2-9b", 40, 6, "cpu")
+
+
+def test_tokens_whose_cache_cannot_fit_are_refused():
+    with pytest.raises(MemoryError, match="GiB free"):
+        suite("smollm2-135m", 40, 10**12, "cpu")
