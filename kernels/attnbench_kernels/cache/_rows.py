@@ -68,7 +68,7 @@ class Storage(enum.StrEnum):
             rows.scales[:] = _fitted_scale(x) if scale is None else scale
         elif scale is not None:
             raise ValueError(f"storage {self} takes no scale; only fp8 has one per tensor")
-        rows.copy_(x)
+        rows[...] = x
         return rows
 
 
@@ -120,10 +120,6 @@ class Rows:
         if scales is not None:
             assert self.scales is not None
             self.scales[index] = scales
-
-    def copy_(self, x: Tensor) -> None:
-        """Quantises `x` into all of these rows."""
-        self[...] = x
 
     def prefix(self, dim: int) -> Rows:
         """A view of each row's first `dim` values: V within MLA's latent row."""

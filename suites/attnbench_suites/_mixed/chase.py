@@ -14,7 +14,7 @@ from torch import Tensor
 
 from attnbench_kernels.cache import Rows
 from attnbench_suites._mixed.stack import INDEX_RANGE, Stack
-from attnbench_suites.checks import amplitudes, codes, nearest
+from attnbench_suites.checks._codes import amplitudes, codes, nearest
 
 _IDS = 32
 _STEPS = 2

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from attnbench_suites._sparse.case import Inputs, SparseCase
-from attnbench_suites.checks import amplitudes, codes, nearest
+from attnbench_suites.checks._codes import amplitudes, codes, nearest
 
 _RINGS = 16
 _DECOY_ID, _DECOY_STRENGTH = 0, 1.5

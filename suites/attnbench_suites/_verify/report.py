@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from attnbench_suites._verify.matrix import work
 from attnbench_suites._verify.notation import write_case, write_counts
 from attnbench_suites._verify.outcome import FAILURES, Failure, Status
 from attnbench_suites._verify.session import Findings
@@ -46,6 +47,7 @@ def describe(findings: Findings, how: Invocation) -> str:
         "\n".join(_reasons(findings, status)) for status in (Status.UNSUPPORTED, Status.SKIPPED)
     ]
     if findings.failure:
+        paragraphs.append("\n".join(_other_failures(findings, findings.failure.outcome.status)))
         paragraphs.append("\n".join(_failure(findings.failure, how)))
     text = "\n\n".join(filter(None, paragraphs))
     return "".join(c if c.isprintable() or c == "\n" else "?" for c in text)
@@ -111,6 +113,17 @@ def _reasons(findings: Findings, status: Status) -> Iterator[str]:
         yield f"  {_cases(count)}: {reason}"
     if len(reasons) > _MOST_REASONS:
         yield f"  and {len(reasons) - _MOST_REASONS} more reasons; --out lists every case"
+
+
+def _other_failures(findings: Findings, shown: Status) -> Iterator[str]:
+    """Only one failure is shrunk, and one of another kind is likely to be another bug."""
+    for status in FAILURES:
+        alike = [(t.case, o.detail) for t, o in findings.results if o.status is status]
+        if alike and status is not shown:
+            case, detail = min(alike, key=lambda pair: work(pair[0]))
+            yield f"Failed in another way ({status}), on {_cases(len(alike))} such as:"
+            yield f"  --case {shlex.quote(write_case(case))}"
+            yield f"  {detail}"
 
 
 def _failure(failure: Failure, how: Invocation) -> Iterator[str]:

@@ -3,21 +3,8 @@
 from attnbench_suites.checks._build import build, memory_needed
 from attnbench_suites.checks._case import Case
 from attnbench_suites.checks._chase import Chase, chase
-from attnbench_suites.checks._codes import amplitudes, codes, nearest
 from attnbench_suites.checks._expected import expected
 from attnbench_suites.checks._inputs import Inputs
 from attnbench_suites.checks._reference import reference
 
-__all__ = [
-    "Case",
-    "Chase",
-    "Inputs",
-    "amplitudes",
-    "build",
-    "chase",
-    "codes",
-    "expected",
-    "memory_needed",
-    "nearest",
-    "reference",
-]
+__all__ = ["Case", "Chase", "Inputs", "build", "chase", "expected", "memory_needed", "reference"]

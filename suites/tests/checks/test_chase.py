@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from attnbench_suites.checks import Case, chase, codes, nearest, reference
+from attnbench_suites.checks import Case, chase, reference
+from attnbench_suites.checks._codes import codes, nearest
 
 
 @pytest.mark.parametrize(

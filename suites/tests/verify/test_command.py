@@ -52,6 +52,14 @@ def test_a_wrong_kernel_exits_1_with_a_line_that_reproduces_it(target, only):
     assert reproduce(text)[0] == 1
 
 
+def test_a_failure_of_another_kind_is_shown_beside_the_shrunk_one(target, only):
+    only("widths")
+    status, text = run(target("unruly.py:has_two_bugs"))
+    assert status == 1 and "  wrong       output" in text
+    case, detail = text.partition("Failed in another way (raised)")[2].splitlines()[1:3]
+    assert "width=" in case and detail.startswith("  IndexError at unruly.py")
+
+
 def test_a_narrow_kernel_is_found_and_checked_within_its_limits(target, only, tmp_path):
     only("edges", "widths", "options")
     status, text = run(target("correct.py:split_nhd"), "--out", tmp_path / "record")

@@ -39,6 +39,12 @@ def keeps_a_stale_plan(q, k, v, page_table, lengths):
     return reference(q, k, v, page_table, lengths)
 
 
+def has_two_bugs(q, k, v, page_table, lengths):
+    if q.shape[1] > 1:
+        raise IndexError("one row at a time")
+    return 2 * reference(q, k, v, page_table, lengths)
+
+
 def supports_nothing(q, k, v, page_table, lengths):
     raise NotImplementedError("=not today")
 
