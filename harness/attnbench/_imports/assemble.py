@@ -8,21 +8,20 @@ from functools import lru_cache
 
 from attnbench._imports.columns import Choices, arm_in, directed
 from attnbench._imports.files import File
+from attnbench._imports.limits import check_size
 from attnbench._imports.results import Entry
 from attnbench._imports.units import SECONDS
 from attnbench._judge.summary import grouped, summarize
 from attnbench._model.caution import Caution, Concern
-from attnbench._model.cell import MAX_CELLS, Cell, Value, show
+from attnbench._model.cell import Cell, Value, show
 from attnbench._model.errors import InputError, unknown
 from attnbench._model.metric import Metric
 from attnbench._model.outcome import ArmRun, Reading, Status
-from attnbench._model.plan import MAX_RUNS, Plan
+from attnbench._model.plan import Plan
 from attnbench._model.record import DeviceFacts, Meta, Record, Table
 from attnbench._record.scrub import scrub
+from attnbench._show.tables import split_axes
 from attnbench._show.words import ratio
-
-MAX_ARMS = 100
-MAX_AXES = 100
 
 _LARGEST, _SMALLEST = 1e90, 1e-90  # beyond these a figure is a placeholder, and ratios overflow
 
@@ -37,6 +36,7 @@ def assemble(
     entries = _with_arms(files, by, choices)
     extra = [name for name in _settings(entries, choices.axes, tool) if name != by]
     arms = list(dict.fromkeys(arm for arm, _ in entries))
+    check_size(arms=len(arms))
     baseline = baseline or arms[0]
     if baseline not in arms:
         raise unknown("arm", baseline, arms)
@@ -49,9 +49,10 @@ def assemble(
         cell = Cell.of({n: _clean(v) for n, v in values.items() if n != by and _clean(v) != ""})
         cell = cells.setdefault(frozenset(cell.items), cell)
         numbers[cell, arm] += 1
+        check_size(cells=len(cells), runs=numbers[cell, arm])
         run = ArmRun(cell, numbers[cell, arm], arm, "" if arm == baseline else baseline)
         runs.append(_filled(run, entry, metrics, tool, main_chosen=bool(choices.metrics)))
-    _check_size(list(cells.values()), arms, max(numbers.values()))
+    check_size(axes=len({name for cell in cells for name, _ in cell}))
     runs.sort(key=lambda run: run.arm != baseline)
     fewest = min((numbers[r.cell, r.arm] for r in runs if r.status is Status.OK), default=1)
     plan = Plan(suite or tool, tuple(cells.values()), tuple(arms), baseline, fewest, margin)
@@ -71,6 +72,7 @@ def assemble(
 def _ratios(record: Record) -> tuple[Table, ...]:
     """Where runs are too few for a speedup, the bare ratio is still worth a look."""
     main = {(row.cell, row.arm): row for row in summarize(record) if row.main}
+    axes, _ = split_axes(list(main.values()))
     rows = []
     for row in main.values():
         base = main.get((row.cell, row.baseline))
@@ -78,9 +80,10 @@ def _ratios(record: Record) -> tuple[Table, ...]:
             continue
         if row.metric.better and row.median and base.median:
             gain = (row.median / base.median) ** (1 if row.metric.better == "higher" else -1)
-            rows.append((str(row.cell), row.arm, f"{ratio(gain)}×"))
+            values = (show(row.cell.values.get(axis, "")) for axis in axes)
+            rows.append((*values, row.arm, f"{ratio(gain)}×"))
     note = "above 1 is better than the baseline; too few runs for an interval or a verdict"
-    return (Table("Ratio of medians", ("cell", "arm", "ratio"), tuple(rows), note),) if rows else ()
+    return (Table("Ratio of medians", (*axes, "arm", "ratio"), tuple(rows), note),) if rows else ()
 
 
 @lru_cache(maxsize=4096, typed=True)
@@ -166,18 +169,3 @@ def _converted(reading: Reading, metric: Metric) -> Reading:
         return replace(reading, metric=metric)
     factor = SECONDS[reading.metric.unit] / SECONDS[metric.unit]
     return Reading(metric, float(f"{reading.value * factor:.15g}"))
-
-
-def _check_size(cells: Sequence[Cell], arms: Sequence[str], most_runs: int) -> None:
-    axes = {name for cell in cells for name, _ in cell.items}
-    for count, limit, what in (
-        (len(cells), MAX_CELLS, "cells"),
-        (len(axes), MAX_AXES, "axes"),
-        (len(arms), MAX_ARMS, "arms"),
-        (most_runs, MAX_RUNS, "runs of a cell"),
-    ):
-        if count > limit:
-            way_out = "Check --axis and --arm, or split the files"
-            raise InputError(
-                f"the files hold {count:,} {what}, and the limit is {limit:,}. {way_out}"
-            )

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from attnbench._imports.columns import BLANKS, Columns
+from attnbench._imports.limits import check_size
 from attnbench._imports.results import Entry, Results
 from attnbench._imports.units import metric_named
 from attnbench._model.cell import Value, coerce
@@ -16,9 +17,12 @@ _OUTCOMES = (
     (re.compile(r"\W*(fail|err|crash|time[d ]*out|abort|kill)", re.I), Status.FAILED),
 )
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum|average", re.I)
+_SPELLINGS = 2  # of one cell in a table, such as 2k and 2048
 
 
 def read(sheet: Sheet, columns: Columns) -> Results:
+    # Now, since reading a table that is far too large takes long.
+    check_size(cells=len(set(zip(*map(sheet.texts, columns.axes), strict=True))) // _SPELLINGS)
     axes = {name: _labels(sheet, name) for name in columns.axes}
     settings = {columns.arm: sheet.texts(columns.arm)} if columns.arm else {}
     figures = {m: (sheet.texts(m.name), sheet.numbers(m.name)) for m in columns.metrics}

@@ -153,7 +153,7 @@ def _header(text: str, path: Path, delimiter: str, expected: Collection[str]) ->
             return MAX_COLUMNS + len(fields), line
     numeric = [any(map(is_number, fields[:MAX_COLUMNS])) for _, fields in rows]
     widths = [len(fields) for (_, fields), figures in zip(rows, numeric, strict=True) if figures]
-    usual = median(widths) if widths else 0
+    usual = min(median(widths), MAX_COLUMNS) if widths else 0
     # It is the fullest row of words above the first row of figures that has the usual width.
     best = 0.0, 0
     for (line, fields), figures in zip(rows, numeric, strict=True):

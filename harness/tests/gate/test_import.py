@@ -265,3 +265,20 @@ def test_a_llama_bench_test_without_its_rate_is_named(cli, tmp_path):
     (tmp_path / "l.jsonl").write_text(line % "null" + line % 2)
     done = cli("import", "l.jsonl", "--out", "r")
     assert done.status == 2 and "test 1.avg_ts is missing" in done.err
+
+
+def test_a_table_that_is_too_wide_says_so(cli, tmp_path):
+    (tmp_path / "w.csv").write_text("".join(f"c{n}," for n in range(3000)) + "\n" + "1," * 3000)
+    assert "limit of 1000 columns" in cli("import", "w.csv", "--out", "r").err
+
+
+def test_too_many_cells_are_refused_before_their_figures_are_read(cli, tmp_path):
+    rows = "".join(f"k{n},1\n" for n in range(20_002))
+    (tmp_path / "m.csv").write_text(f"k,t_ms\nfirst,about 1\n{rows}")
+    assert "more cells than the limit of 10,000" in cli("import", "m.csv", "--out", "r").err
+
+
+def test_bare_ratios_have_a_column_to_each_axis(cli, tmp_path):
+    (tmp_path / "t.csv").write_text("n,arm,t_ms\n1,a,4\n1,b,2\n2,a,4\n2,b,8\n")
+    cli("import", "t.csv", "--out", "r")
+    assert "| 1 | b | 2.00× |\n| 2 | b | 0.50× |" in (tmp_path / "r/record.md").read_text()
