@@ -7,7 +7,7 @@ import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pytest
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from attnbench._pytest.ab import Finding
     from attnbench._pytest.measure import Bench
 
+_T = TypeVar("_T")
 _FIXTURE, _MARKER = "attnbench_benchmark", "attnbench_suite"
 
 
@@ -74,7 +75,7 @@ def attnbench_ab(request: pytest.FixtureRequest) -> Callable[..., "Finding"]:
     def ab(suite: Any, /, **options: Any) -> "Finding":
         __tracebackhide__ = True
         skip = request.config.getoption("attnbench_undecided") == "skip"
-        return run_ab(_bench(request), suite, skip, options)
+        return _briefly(run_ab, _bench(request), suite, skip, options)
 
     return ab
 
@@ -86,9 +87,21 @@ def attnbench_benchmark(request: pytest.FixtureRequest, benchmark: Any) -> Calla
 
     def time(suite: Any = None, /, **options: Any) -> None:
         __tracebackhide__ = True
-        run_benchmark(_bench(request), benchmark, getattr(request, "param", None), suite, options)
+        case = getattr(request, "param", None)
+        _briefly(run_benchmark, _bench(request), benchmark, case, suite, options)
 
     return time
+
+
+def _briefly(function: Callable[..., _T], *arguments: Any) -> _T:
+    """A user's mistake is shown at the test's own line, without the harness's frames."""
+    from attnbench._model.errors import InputError
+
+    __tracebackhide__ = True
+    try:
+        return function(*arguments)
+    except InputError as error:
+        raise error.with_traceback(None)  # noqa: B904
 
 
 def _bench(request: pytest.FixtureRequest) -> "Bench":

@@ -45,6 +45,9 @@ def test_undecided(attnbench_ab):
 def test_raises(attnbench_ab):
     attnbench_ab(lambda n: {"a": lambda: 1 / n}, n=0)
 
+def test_typo(attnbench_ab):
+    attnbench_ab(lambda context: {}, contxt=1)
+
 def test_unsupported(attnbench_ab):
     def nowhere():
         raise attnbench.Unsupported("no GPU")
@@ -100,6 +103,11 @@ def test_what_each_test_comes_to(session):
     }
     for name, (outcome, words) in expected.items():
         assert session[1][name][0] == outcome and words in session[1][name][1], session[1][name]
+
+
+def test_a_users_mistake_is_shown_without_the_harnesss_frames(session):
+    failure = ElementTree.parse(session[0] / "junit.xml").find(".//*[@name='test_typo']/failure")
+    assert "'context', which is not an axis" in failure.text and "_schedule" not in failure.text
 
 
 def test_records_are_kept_on_request(session):
