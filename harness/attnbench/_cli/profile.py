@@ -1,17 +1,12 @@
 """`attnbench profile`."""
 
-from typing import Annotated, Any
-
-import typer
+from typing import Annotated
 
 from attnbench._cli.measuring import Invocation, measuring
+from attnbench._cli.options import _option
 from attnbench._cli.run import KernelOption, SuiteArgument
 from attnbench._model.errors import Exit, InputError
 from attnbench._model.quantities import parse_duration
-
-
-def _option(name: str, value: str, text: str) -> Any:
-    return typer.Option(name, metavar=value, help=text, show_default=False)
 
 
 @measuring
@@ -19,22 +14,29 @@ def profile(
     suite: SuiteArgument = None,
     kernel: KernelOption = None,
     commands: Annotated[
-        list[str] | None, _option("--command", "COMMAND", "An arm, in place of a suite. Repeat it.")
+        list[str] | None,
+        _option("--command", value="COMMAND", text="An arm, in place of a suite. Repeat it."),
     ] = None,
     env: Annotated[
-        list[str] | None, _option("--env", "NAME=A,B", "An arm of each --command per value.")
+        list[str] | None,
+        _option("--env", value="NAME=A,B", text="An arm of each --command per value."),
     ] = None,
     rounds: Annotated[
-        str, _option("--round", "REGEX", "The ranges that are rounds. Default: ^round$.")
+        str, _option("--round", value="REGEX", text="The ranges that are rounds. Default: ^round$.")
     ] = "^round$",
     builds: Annotated[
-        str, _option("--build", "REGEX", "The ranges that are plan builds. Default: ^plan build$.")
+        str,
+        _option(
+            "--build", value="REGEX", text="The ranges that are plan builds. Default: ^plan build$."
+        ),
     ] = "^plan build$",
     ranges: Annotated[
-        str, _option("--range", "REGEX", "The other ranges to list. Default: the longest.")
+        str,
+        _option("--range", value="REGEX", text="The other ranges to list. Default: the longest."),
     ] = "",
     program: Annotated[
-        str | None, _option("--nsys", "PATH|none", "Default: from PATH or a usual installation.")
+        str | None,
+        _option("--nsys", value="PATH|none", text="Default: from PATH or a usual installation."),
     ] = None,
     *,
     options: Invocation,
