@@ -20,7 +20,10 @@ def work_root() -> Path:
 
 def check_out(work: Path, revision: str, into: Path) -> str:
     """Write a revision's files, by way of an index of its own. Gives the commit."""
-    git(work, "rev-parse", "--git-dir")
+    try:
+        git(work, "rev-parse", "--git-dir")
+    except InputError as error:
+        raise InputError(f"--rev needs a git repository; else use --tree DIR. {error}") from None
     try:
         commit = git(work, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
     except InputError:

@@ -17,6 +17,8 @@ from attnbench._model.outcome import Identity, Status
 from attnbench._model.plan import Job
 from attnbench._watch.device import Device
 
+_LONGEST_WAIT = 2e6  # seconds; poll() counts milliseconds in 31 bits
+
 
 class ArmFailure(Exception):
     """An arm gave no measurement. `fatal` says that its cell mates were lost with it."""
@@ -40,7 +42,7 @@ class Limits:
         left = self.deadline - time.time()
         if left <= 0:
             raise BudgetSpent
-        return min(max(self.timeout, at_least), left)
+        return min(max(self.timeout, at_least), left, _LONGEST_WAIT)
 
 
 @dataclass(frozen=True)

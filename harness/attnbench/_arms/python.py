@@ -67,7 +67,8 @@ class PythonStage:
 
     def launch(self) -> Worker:
         """Start a worker. A profiler overrides this."""
-        return Worker(self._device.environment, self._limits)
+        shares_cores = self._target.redirect is not None and self._device.kind == "cpu"
+        return Worker(self._device.environment, self._limits, rests=shares_cores)
 
     def spawn(self) -> Worker:
         """A live worker that has been told to load the suite, so that two can load at once."""

@@ -5,9 +5,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from attnbench._arms.protocol import ArmFailure, Limits, Lineup, Outline, Provenance, Recipe
+from attnbench._arms.protocol import (
+    ArmFailure,
+    Limits,
+    Lineup,
+    Outline,
+    Provenance,
+    Recipe,
+    Session,
+)
 from attnbench._arms.python import PythonRecipe, PythonStage
 from attnbench._model.errors import InputError
+from attnbench._model.outcome import Status
 from attnbench._model.plan import Job
 from attnbench._watch.device import Device
 from attnbench._worker.host import Target
@@ -28,6 +37,17 @@ class TwoTrees:
         return TwoStages(self, device, limits)
 
 
+@dataclass(frozen=True)
+class _Absent:
+    """An arm that only the other side has. Leaving it out would let its loss pass a gate."""
+
+    name: str
+    reason: str
+
+    def open(self) -> Session:
+        raise ArmFailure(Status.UNSUPPORTED, self.reason)
+
+
 class TwoStages:
     """A pair of fresh workers for each run, which serves all of that run's cells."""
 
@@ -44,12 +64,13 @@ class TwoStages:
         self._theirs.spawn()
         outline = self._ours.outline(given)
         try:
-            self._theirs.outline(given)
+            theirs = self._theirs.outline(given)
         except InputError as error:
             raise InputError(
                 f"the suite does not load against {self._trees.label}: {error}"
             ) from None
-        return outline
+        # Axes may come from the code under test, and a cell that this tree dropped must show.
+        return replace(outline, cells=list(dict.fromkeys([*outline.cells, *theirs.cells])))
 
     def lineup(self, job: Job) -> Lineup:
         # Whichever process comes first can differ for it, so they take turns at that too.
@@ -60,19 +81,15 @@ class TwoStages:
             stage.spawn()
         self._run = job.run
         lineups = {stage: self._lineup(stage, job) for stage in stages}
+        ours, theirs = lineups[self._ours], lineups[self._theirs]
+        if isinstance(ours, str):
+            if isinstance(theirs, str):
+                raise ArmFailure(Status.UNSUPPORTED, ours)
+            ours = replace(theirs, recipes=[_Absent(r.name, ours) for r in theirs.recipes])
         self._measured = True
-        twins = {recipe.name: self._twin(recipe.name) for recipe in lineups[self._ours].recipes}
-        renamed: list[Recipe] = [
-            replace(recipe, name=twins[recipe.name])
-            for recipe in lineups[self._theirs].recipes
-            if isinstance(recipe, PythonRecipe) and recipe.name in twins
-        ]
-        present = {recipe.name for recipe in renamed}
-        return replace(
-            lineups[self._ours],
-            recipes=[*renamed, *lineups[self._ours].recipes],
-            twins={name: twin for name, twin in twins.items() if twin in present},
-        )
+        if isinstance(theirs, str):
+            theirs = Lineup([_Absent(recipe.name, theirs) for recipe in ours.recipes])
+        return self._paired(ours, theirs)
 
     def provenance(self) -> Provenance:
         ours, theirs = self._ours.provenance(), self._theirs.provenance()
@@ -90,12 +107,27 @@ class TwoStages:
         self._ours.close()
         self._theirs.close()
 
-    def _lineup(self, stage: PythonStage, job: Job) -> Lineup:
+    def _lineup(self, stage: PythonStage, job: Job) -> Lineup | str:
+        """One tree's arms, or why that tree does not support the cell."""
         try:
             return stage.lineup(job)
         except ArmFailure as failure:
             where = "this tree" if stage is self._ours else self._trees.label
-            raise ArmFailure(failure.status, f"in {where}: {failure.reason}") from None
+            reason = f"in {where}: {failure.reason}"
+            if failure.status is Status.UNSUPPORTED:
+                return reason
+            raise ArmFailure(failure.status, reason) from None
+
+    def _paired(self, ours: Lineup, theirs: Lineup) -> Lineup:
+        twins = {recipe.name: self._twin(recipe.name) for recipe in theirs.recipes}
+        renamed: list[Recipe] = [
+            replace(recipe, name=twins[recipe.name])
+            for recipe in theirs.recipes
+            if isinstance(recipe, PythonRecipe | _Absent)
+        ]
+        kept = {recipe.name for recipe in ours.recipes}
+        gone = [_Absent(name, "this tree has no such arm") for name in twins if name not in kept]
+        return replace(ours, recipes=[*renamed, *ours.recipes, *gone], twins=twins)
 
     def _twin(self, name: str) -> str:
         return f"{name}@{self._trees.label}"

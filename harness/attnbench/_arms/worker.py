@@ -18,12 +18,20 @@ _GRACE_SECONDS = 1.0
 
 
 class Worker:
-    """It prints into a file, so that a suite's prints cannot garble a table or JSON."""
+    """It prints into a file, so that a suite's prints cannot garble a table or JSON.
+
+    One that `rests` is stopped between questions. Idle OpenMP and BLAS threads spin for up to a
+    tenth of a second, and would take the cores from another worker's sample.
+    """
 
     def __init__(
-        self, environment: Mapping[str, str], limits: Limits, wrapper: Sequence[str] = ()
+        self,
+        environment: Mapping[str, str],
+        limits: Limits,
+        wrapper: Sequence[str] = (),
+        rests: bool = False,
     ) -> None:
-        self._limits = limits
+        self._limits, self._rests = limits, rests
         self._pipe, theirs = Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
         self._shown = 0
@@ -49,6 +57,7 @@ class Worker:
         return self.answer()
 
     def tell(self, method: str, *arguments: Any) -> None:
+        self._rest(signal.SIGCONT)
         with suppress(OSError):  # waiting for the answer finds out how it died
             self._pipe.send((method, arguments))
 
@@ -65,6 +74,7 @@ class Worker:
             self._limits.seconds()
             reason = f"it hung: no answer in {seconds:g} s. If it is only slow, raise --timeout"
             raise ArmFailure(Status.FAILED, reason, fatal=True)
+        self._rest(signal.SIGSTOP)
         if isinstance(reply, ArmFailure) and reply.fatal:
             self.kill()
         if isinstance(reply, Exception):
@@ -89,6 +99,11 @@ class Worker:
             if self.alive:
                 os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+
+    def _rest(self, number: signal.Signals) -> None:
+        with suppress(ProcessLookupError):
+            if self._rests and self.alive:
+                os.kill(self._process.pid, number)
 
     def _death(self) -> ArmFailure:
         with suppress(subprocess.TimeoutExpired):

@@ -83,12 +83,19 @@ def _agreements(loop: Loop) -> dict[str, Agreement]:
         with loop.blaming(name):
             baseline = witnesses.get(loop.traces[name].baseline)
             require = None if name in loop.lineup.guests else loop.lineup.require
-            twin = baseline if name in loop.lineup.twins else None
-            lacking = shortfall(witness.evidence, twin.evidence) if twin else None
+            lacking = None
+            if baseline and name in loop.lineup.twins:
+                lacking = shortfall(witness.evidence, baseline.evidence)
+                if baseline.evidence.lossy:  # both lose the same, so they must still agree
+                    witness, baseline = _held_exact(witness), _held_exact(baseline)
             found[name] = lacking or agreement(witness, baseline, require, inputs_matter)
             if loop.plan.strict and found[name].identity is Identity.TIE:
                 found[name] = replace(found[name], identity=Identity.DIFFERS)
     return found
+
+
+def _held_exact(witness: Witness) -> Witness:
+    return replace(witness, evidence=replace(witness.evidence, lossy=False))
 
 
 def _measured(run: ArmRun, loop: Loop, agreed: Agreement) -> ArmRun:

@@ -106,3 +106,58 @@ def test_a_folder_of_any_name_is_redirected_and_extensions_are_built_apart(repos
     ran = compare(repository, "--rev", "HEAD", "--path", "ml-packages", "--set", "n=1")
     assert ran.column("median") == {("1", "native@HEAD"): "4", ("1", "native"): "8"}
     assert "token 0 is 0, not 1" in ran.column("reason")["1", "native"]
+
+
+def test_what_this_tree_no_longer_runs_fails_the_gate(repository):
+    repository.write(
+        "bench.py",
+        """
+        from engine import cost
+        @attnbench.suite(dim=cost.DIMS)
+        def backends(dim):
+            if dim not in cost.DIMS:
+                raise NotImplementedError(f"no kernel for {dim}")
+            return {name: taking(1.0) for name in cost.BACKENDS}
+        """,
+    )
+    repository.write("src/engine/cost.py", "DIMS, BACKENDS = [64, 96], ['a', 'b']", prelude="")
+    git(repository, "commit", "-qam", "Offer more")
+    repository.write("src/engine/cost.py", "DIMS, BACKENDS = [64, 128], ['a']", prelude="")
+    ran = compare(repository, "--rev", "main", "--gate")
+    assert ran.status == 1
+    assert {key: why for key, why in ran.column("reason").items() if why} == {
+        ("64", "b"): "this tree has no such arm",
+        ("96", "a"): "in this tree: no kernel for 96",
+        ("96", "b"): "in this tree: no kernel for 96",
+        ("128", "a@main"): "in main: no kernel for 128",
+    }
+    assert ran.column("status")["128", "a"] == "ok"
+
+
+def test_on_a_cpu_one_tree_stands_still_while_the_other_is_timed(repository):
+    repository.write(
+        "bench.py",
+        """
+        import os, time, psutil, engine
+        def rival_rests():
+            (rival,) = (p for p in psutil.Process().parent().children() if p.pid != os.getpid())
+            for _ in range(500):  # a signal takes a moment to arrive
+                if rival.status() == psutil.STATUS_STOPPED:
+                    return None
+                time.sleep(0.01)
+            return "the other worker is running"
+        @attnbench.suite
+        def alone():
+            return {"a": attnbench.Workload(taking(1.0).run, check=rival_rests)}
+        """,
+    )
+    ran = compare(repository, "--rev", "main")
+    assert (ran.status, ran.column("reason")) == (0, {"a@main": "", "a": ""})
+
+
+def test_outside_a_repository_the_way_out_is_named(user):
+    user.environment["GIT_CEILING_DIRECTORIES"] = str(user.folder.parent)
+    user.write("bench.py", SUITE)
+    ran = compare(user, "--rev", "main")
+    assert ran.status == 2
+    assert "--rev needs a git repository; else use --tree DIR" in ran.err
