@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -51,7 +52,8 @@ def agreement(
     if _alone(baseline.evidence, inputs_matter).identity.bad:
         return own
     found = _against(arm, baseline, own)
-    if require and require.rank < found.identity.rank < Identity.LOSSY.rank:
+    excused = found.identity is Identity.LOSSY or found.identity.bad
+    if require and require.rank < found.identity.rank and not excused:
         reason = f"{require} agreement is required, and it reached {found.identity}"
         return Agreement(Identity.DIFFERS, "; ".join(filter(None, (reason, found.reason))))
     return found
@@ -90,19 +92,38 @@ def _against(arm: Witness, baseline: Witness, own: Agreement) -> Agreement:
     if have_outputs and ours.digest == theirs.digest and not parted:
         return Agreement(Identity.BITWISE, loss=0.0 if ours.lossy else None)
     if ours.lossy or theirs.lossy:
-        loss = _distance(arm.output(), baseline.output())[0] if have_outputs else math.nan
-        return Agreement(Identity.LOSSY, parted or "", loss if math.isfinite(loss) else None)
+        if not have_outputs:
+            return Agreement(Identity.LOSSY, parted or "")
+        return _loss(arm.output(), baseline.output(), parted or "")
     if parted and not (ours.ids_checked and theirs.ids_checked):
         whole = len(ours.ids or ()) == len(theirs.ids or ())
         tied, why = arm.tie(theirs.ids or ()) if whole else (False, "")
         identity = Identity.WRONG if theirs.ids_checked else Identity.DIFFERS
-        return Agreement(Identity.TIE if tied else identity, "; ".join(filter(None, (parted, why))))
+        return Agreement(Identity.TIE if tied else identity, _with_evidence(parted, why))
     referred = ours.output_checked and theirs.output_checked
     if have_outputs and not referred and (fault := _distance(arm.output(), baseline.output())[1]):
         return Agreement(Identity.WRONG if theirs.output_checked else Identity.DIFFERS, fault)
     if have_ids:
         return Agreement(Identity.IDS)
     return Agreement(Identity.CLOSE) if have_outputs else own
+
+
+def _loss(ours: Sequence[Array], theirs: Sequence[Array], reason: str) -> Agreement:
+    """Being lossy excuses any distance, but not an overflow into NaN."""
+    if _has_nan(ours) and not _has_nan(theirs):
+        return Agreement(Identity.DIFFERS, "it has NaN, and the baseline has none")
+    loss = _distance(ours, theirs)[0]
+    return Agreement(Identity.LOSSY, reason, loss if math.isfinite(loss) else None)
+
+
+def _has_nan(parts: Sequence[Array]) -> bool:
+    return any(part.epsilon and np.isnan(part.values).any() for part in parts)
+
+
+def _with_evidence(parted: str, why: str) -> str:
+    """Where the ids part, and the evidence about a tie, which may already say where."""
+    where = parted.removeprefix("token ")
+    return why if re.search(rf"\b{re.escape(where)}\b", why) else parted + f"; {why}" * bool(why)
 
 
 def _distance(ours: Sequence[Array], theirs: Sequence[Array]) -> tuple[float, str | None]:

@@ -86,8 +86,8 @@ def exit_status(rows: Sequence[Row]) -> Exit:
     """What a measuring command exits with. Being slower is a finding, not a failure."""
     if any(row.identity.bad for row in rows):
         return Exit.WRONG
-    nothing_compared = not any(row.speedup for row in rows)
-    measured_alone = rows and all(row.runs and not row.baseline for row in rows)
+    nothing_compared = not any(row.main and row.speedup for row in rows)
+    measured_alone = any(row.runs for row in rows) and not any(row.baseline for row in rows)
     if any(row.status.broken for row in rows) or (nothing_compared and not measured_alone):
         return Exit.BROKEN
     return Exit.FINE

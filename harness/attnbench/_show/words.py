@@ -59,11 +59,12 @@ def plural(count: int, noun: str) -> str:
 def finding(rows: Sequence[Row]) -> str:
     """What the record found, a sentence to each arm."""
     main = [row for row in rows if row.main]
-    sentences = [
-        sentence
-        for (arm, baseline), own in grouped(main, lambda row: (row.arm, row.baseline)).items()
-        if (sentence := _arm_finding(arm, baseline, own))
-    ]
+    arms = grouped(main, lambda row: (row.arm, row.baseline))
+    said = {key: sentence for key, own in arms.items() if (sentence := _arm_finding(*key, own))}
+    order = list(said)
+    if len(order) > _MOST_ARMS_NAMED:  # a fault must not be among what is left to the table
+        order.sort(key=lambda key: not any(r.identity.bad or r.status.broken for r in arms[key]))
+    sentences = [said[key] for key in order]
     if not sentences:
         alone = ", ".join(dict.fromkeys(row.arm for row in main if not row.baseline))
         if main and not any(row.baseline for row in main):

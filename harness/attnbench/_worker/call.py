@@ -88,8 +88,7 @@ class OpenCall:
         bits = digest(parts)
         reference = call.reference or run.comparison.reference
         wrong = run.mismatch(output, reference, call.inputs) if reference else None
-        with self._copies.changed() as changed:
-            follows = digest(snapshot(self._timer.output())) != bits if changed and parts else None
+        follows = self._copies.followed(self._timer.output, bits) if parts else None
         ids, expected = token_ids(call.ids and call.ids()), token_ids(call.expected_ids)
         if expected is not None:
             wrong = wrong or first_difference(ids or (), expected)

@@ -199,4 +199,6 @@ def _comparison(built: Any) -> Comparison:
     for name in comparison.arms:
         if not isinstance(name, str) or name.strip() in ("", WHOLE_CELL):
             raise InputError(f"{name!r} cannot name an arm; use a word")
+    if comparison.require not in (None, "bitwise", "ids"):
+        raise InputError(f"require={comparison.require!r}: write 'bitwise' or 'ids'")
     return comparison

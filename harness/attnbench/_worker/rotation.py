@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from attnbench._declare.resources import free_memory
 from attnbench._worker.memory import cold_bytes
-from attnbench._worker.outputs import is_tensor, leaves
+from attnbench._worker.outputs import digest, is_tensor, leaves, snapshot
 
 # Past these a flush is the cheaper way to a cold cache. They do not depend on the memory that
 # happens to be free, so that every run of a cell makes the same choice.
@@ -46,20 +46,31 @@ class Copies:
             self._sets.append(copy.deepcopy(self._sets[0]))
         return self._sets[:count][::-1]
 
-    @contextmanager
-    def changed(self) -> Iterator[bool]:
-        """Halve the first floating-point input for a while; gives False where there is none."""
-        first = next(filter(_can_halve, self._arrays), None)
-        if first is None:
-            yield False
-            return
-        first = first.detach() if is_tensor(first) else first
-        saved = first.clone() if is_tensor(first) else first.copy()
-        first[...] = saved * 0.5
-        try:
-            yield True
-        finally:
-            first[...] = saved
+    def followed(self, output: Callable[[], Any], bits: str | None) -> bool | None:
+        """Whether an output with this digest follows a change of the first floating-point input.
+
+        None where there is no such input. A buffer that the call fills is none, nor are zeros.
+        """
+        for array in filter(_can_scale, self._arrays):
+            with _scaled(array.detach() if is_tensor(array) else array) as saved:
+                if digest(snapshot(output())) != bits:
+                    return True
+                if digest(snapshot(array)) != digest([saved]):
+                    return False
+        return None
+
+
+@contextmanager
+def _scaled(array: Any) -> Iterator[Any]:
+    """Change an array for a while, unevenly since a norm would undo one factor. Gives its copy."""
+    saved = array.clone() if is_tensor(array) else array.copy()
+    array[...] = saved * 0.5
+    if array.ndim:
+        array[..., ::2] *= 0.5
+    try:
+        yield saved
+    finally:
+        array[...] = saved
 
 
 def _storage(array: Any) -> tuple[int, int]:
@@ -69,7 +80,7 @@ def _storage(array: Any) -> tuple[int, int]:
     return array.untyped_storage().data_ptr(), array.untyped_storage().nbytes()
 
 
-def _can_halve(array: Any) -> bool:
+def _can_scale(array: Any) -> bool:
     if not is_tensor(array):
         return array.dtype.kind == "f" and array.flags.writeable
     broadcast = any(n > 1 and not step for n, step in zip(array.shape, array.stride(), strict=True))

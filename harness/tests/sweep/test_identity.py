@@ -9,6 +9,7 @@ from attnbench._arms.protocol import Evidence
 from attnbench._judge.identity import Witness, agreement
 from attnbench._model.outcome import Identity
 from attnbench._worker.outputs import digest, snapshot, to_arrays
+from attnbench._worker.rotation import Copies
 
 X = torch.linspace(1, 2, 64)
 
@@ -28,6 +29,8 @@ def witness(output=None, tied=False, **evidence):
         (witness(X * 1.001), witness(X), "differs"),
         (witness(X * 1.001), witness(X, output_checked=True), "wrong"),
         (witness(X * 1.1, lossy=True), witness(X), "lossy"),
+        (witness(X * torch.nan, lossy=True), witness(X), "differs"),
+        (witness(X * torch.nan), witness(X, lossy=True), "differs"),
         (witness(X[:-1]), witness(X), "differs"),
         (witness(X * torch.nan), witness(X), "differs"),
         (witness(X * 0), witness(X), "differs"),
@@ -51,9 +54,38 @@ def test_identity(ours, theirs, identity):
     assert agreement(ours, theirs, None, False).identity == identity
 
 
-def test_a_required_level_turns_a_weaker_one_into_a_difference():
-    found = agreement(witness(X * (1 + 2e-7)), witness(X), Identity.BITWISE, False)
-    assert found.identity == "differs"
+@pytest.mark.parametrize("output", [X * (1 + 2e-7), None])
+def test_a_required_level_turns_a_weaker_one_into_a_difference(output):
+    assert agreement(witness(output), witness(X), Identity.BITWISE, False).identity == "differs"
+
+
+@pytest.mark.parametrize(
+    ("why", "reason"),
+    [
+        ("id 1 is 3, not 2, at a margin of 0.01", "id 1 is 3, not 2, at a margin of 0.01"),
+        ("id 11 is 3, not 2", "token 1 is 3, not 2; id 11 is 3, not 2"),
+        ("", "token 1 is 3, not 2"),
+    ],
+)
+def test_a_tie_says_once_where_the_ids_part(why, reason):
+    ours = Witness(Evidence(ids=(1, 3)), list, lambda ids: (True, why))
+    assert agreement(ours, witness(ids=(1, 2)), None, False).reason == reason
+
+
+@pytest.mark.parametrize(
+    ("function", "follows"),
+    [
+        (lambda out, x: torch.mul(x, 2, out=out), True),
+        (lambda out, x: out.copy_(x / x.norm()), True),
+        (lambda out, x: out.copy_(X), False),
+    ],
+    ids=["fills a buffer", "ignores scale", "stale"],
+)
+def test_whether_an_output_follows_its_input(function, follows):
+    inputs = [torch.empty(64), X.clone()]
+    bits = digest(snapshot(function(*inputs)))
+    assert Copies(inputs).followed(lambda: function(*inputs), bits) is follows
+    assert torch.equal(inputs[1], X)
 
 
 def test_a_lossy_arm_reports_its_loss():

@@ -5,13 +5,16 @@ from dataclasses import replace
 import pytest
 
 from attnbench._arms.protocol import ArmFailure, Evidence, Lineup, Offer, Session
+from attnbench._judge.summary import exit_status, summarize
 from attnbench._model.cell import Cell
-from attnbench._model.errors import InputError
-from attnbench._model.metric import TIME
+from attnbench._model.errors import Exit, InputError
+from attnbench._model.metric import TIME, Metric
 from attnbench._model.outcome import Identity, Status
 from attnbench._model.plan import Job, Plan
+from attnbench._model.record import Meta, Record
 from attnbench._schedule.conclude import run_job
 from attnbench._schedule.order import jobs
+from attnbench._show.words import finding
 
 CELLS = tuple(Cell.of({"n": n}) for n in range(3))
 PLAN = Plan("fake", CELLS)
@@ -151,3 +154,36 @@ def test_a_later_cell_may_lack_a_selected_arm():
 def test_an_arm_that_lost_its_output_differs_from_its_twin(before):
     stage = Stage(Arm("a@main", [], evidence=before), Arm("a", []), twins={"a": "a@main"})
     assert run_job(stage, PLAN, Job(CELLS[0], 1, 0)).arms[1].identity is Identity.DIFFERS
+
+
+@pytest.mark.parametrize(("ids", "identity"), [((1, 2), "ids"), ((1, 3), "differs")])
+def test_a_lossy_arm_must_still_agree_with_its_twin(ids, identity):
+    before, after = (Evidence(ids=own, lossy=True) for own in ((1, 2), ids))
+    arms = Arm("a@main", [], evidence=before), Arm("a", [], evidence=after)
+    outcome = run_job(Stage(*arms, twins={"a": "a@main"}), PLAN, Job(CELLS[0], 1, 0))
+    assert outcome.arms[1].identity == identity
+
+
+def judged(*outcomes):
+    return summarize(Record(Meta(PLAN), tuple(arm for o in outcomes for arm in o.arms)))
+
+
+def test_an_unsupported_cell_is_no_failure_for_an_arm_measured_alone():
+    absent = Stage(Arm("a", [], fails=ArmFailure(Status.UNSUPPORTED, "not here")))
+    lacking = run_job(absent, PLAN, Job(CELLS[1], 1, 0))
+    measured = sweep(Stage(Arm("a", [])), Plan("fake", CELLS[:1], runs=3))
+    assert exit_status(judged(*measured, lacking)) is Exit.FINE
+    assert exit_status(judged(lacking)) is Exit.BROKEN
+
+
+def test_arms_whose_main_metrics_differ_were_not_compared():
+    other = Arm("b", [])
+    other.sample = lambda: {Metric("step", "ms", "lower"): 1.0, TIME: 1.0}
+    rows = judged(*sweep(Stage(Arm("a", []), other), PLAN))
+    assert (finding(rows), exit_status(rows)) == ("Nothing could be compared.", Exit.BROKEN)
+
+
+def test_the_finding_names_a_wrong_arm_however_many_come_before_it():
+    arms = [*(Arm(name, []) for name in "abcdefgh"), Arm("z", [], evidence=Evidence(wrong="off"))]
+    rows = judged(*sweep(Stage(*arms), Plan("fake", CELLS[:1], runs=3)))
+    assert finding(rows).startswith("z gives a wrong output. b is as fast as a.")
