@@ -1,6 +1,5 @@
 """`attnbench doctor`."""
 
-import json
 import platform
 from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, version
@@ -33,7 +32,7 @@ def doctor(
 ) -> None:
     """Show the devices, the versions, whether the host is quiet, and which arms can run."""
     from attnbench._cli.survey import surveyed
-    from attnbench._show.terminal import console, say
+    from attnbench._show.terminal import console, print_json, say
     from attnbench._watch.device import choose
 
     chosen = choose(device)[0]
@@ -44,7 +43,7 @@ def doctor(
         "Arms": (line for suite in surveyed(suites, chosen) for line in _arms(suite)),
     }
     if as_json:
-        print(json.dumps({name.lower(): dict(lines) for name, lines in sections.items()}, indent=1))
+        print_json({name.lower(): dict(lines) for name, lines in sections.items()})
         return
     out = console()
     for name, lines in sections.items():

@@ -1,6 +1,5 @@
 """`attnbench list`."""
 
-import json
 from typing import Annotated
 
 import typer
@@ -16,7 +15,7 @@ def listing(
     from attnbench._cli.survey import surveyed
     from attnbench._judge.summary import grouped
     from attnbench._model.cell import show
-    from attnbench._show.terminal import console, say
+    from attnbench._show.terminal import console, print_json, say
     from attnbench._watch.device import Device, choose
 
     # Listing a GPU's sweeps needs no GPU.
@@ -35,4 +34,4 @@ def listing(
                 "dim",
             )
     if as_json:
-        print(json.dumps(documents, indent=1))
+        print_json(documents)

@@ -73,6 +73,10 @@ def main() -> NoReturn:
         _leave(Exit.USAGE, f"error: {error}")
     except KeyboardInterrupt:
         _leave(Exit.INTERRUPTED, "interrupted")
+    except SystemExit as leaving:
+        if leaving.code != Exit.INTERRUPTED:
+            raise
+        _leave(Exit.INTERRUPTED, "interrupted")  # typer turns Ctrl-C into this, in silence
     except OSError as error:  # a full disk, a read-only folder
         where = f"{error.filename}: " if error.filename else ""
         _leave(Exit.USAGE, f"error: {where}{error.strerror or error}")

@@ -15,6 +15,9 @@ import typer
 
 from attnbench._cli.options import Options
 from attnbench._model.errors import Exit, InputError
+from attnbench._record.folder import check_free, check_writable
+
+RESULTS = Path("results")  # holds the records that have no --out
 
 # These say how one sitting goes, not what is measured, so a resume takes its own.
 _PER_SITTING = ("budget", "out", "resume", "dry_run", "as_json")
@@ -46,6 +49,7 @@ def measuring(command: Callable[..., Exit]) -> Callable[..., None]:
         stored = json.dumps({"command": command.__name__, "arguments": typed})
         values = {p.name: typed[p.name] for p in shared}
         options = Invocation(**values, stored=stored, line=_line(sys.argv[1:]))
+        _check(options)
         raise typer.Exit(command(**{p.name: typed[p.name] for p in own}, options=options))
 
     invoke.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -53,16 +57,33 @@ def measuring(command: Callable[..., Exit]) -> Callable[..., None]:
     return invoke
 
 
+def _check(options: Options) -> None:
+    """Mistakes are refused before any wait for a suite to load or a tree to build."""
+    options.check()
+    if options.dry_run:
+        return
+    if options.out and not options.resume:
+        check_free(Path(options.out))
+    else:
+        check_writable(Path(options.resume or RESULTS))
+
+
 def _resumed(name: str, typed: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     """The arguments that the sweep began with, in the folder where it began."""
     from attnbench._cli.sitting import show_finished
     from attnbench._record.journal import Journal
+    from attnbench._record.read import find_record
 
-    folder = Path(typed["resume"]).resolve()
+    named = Path(typed["resume"])
+    if not Journal(named).exists:
+        if named.is_dir() and not any(named.glob("[!.]*")):
+            raise InputError(f"{named} holds nothing to resume. Remove it, and start again")
+        named = find_record(named)
+    folder = named.resolve()
     if typed["out"] and Path(typed["out"]).resolve() != folder:
         raise InputError("--resume finishes a record in its own folder; leave --out out")
     if not Journal(folder).exists:
-        raise typer.Exit(show_finished(Path(typed["resume"]), typed["as_json"]))
+        raise typer.Exit(show_finished(named, typed["as_json"]))
     header = Journal(folder).header()
     began = json.loads(header.invocation)
     arguments = defaults | began["arguments"]

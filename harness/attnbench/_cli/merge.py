@@ -14,9 +14,10 @@ def merge(
     """Join the shards of a sweep into one record."""
     from attnbench._cli.sitting import show
     from attnbench._judge.summary import exit_status
+    from attnbench._record.folder import claim
     from attnbench._record.merge import merge_shards
     from attnbench._record.read import read_record
-    from attnbench._record.write import claim, write_record
+    from attnbench._record.write import write_record
 
     merged = merge_shards({str(folder): read_record(folder) for folder in shards})
     claim(out)

@@ -10,7 +10,7 @@ import typer
 from attnbench._model.cell import Cell
 from attnbench._model.errors import InputError
 from attnbench._model.plan import MAX_RUNS, MIN_RUNS, Plan
-from attnbench._model.quantities import parse_share
+from attnbench._model.quantities import parse_duration, parse_share
 
 
 def _option(*names: str, value: str, text: str) -> Any:
@@ -98,6 +98,16 @@ class Options:
             cell_seconds=None if unbounded else round(patience / max(len(cells), 1), 3),
             shard=self._shard(),
         )
+
+    def check(self) -> None:
+        """Refuse what is wrong whatever the suite."""
+        self.given()
+        self.plan("", (), 0.0)
+        for duration in filter(None, (self.timeout, self.budget)):
+            parse_duration(duration)
+        for name, folder in (("--out", self.out), ("--resume", self.resume)):
+            if folder == "":
+                raise InputError(f"{name} is empty; name a folder")
 
     def _shard(self) -> tuple[int, int] | None:
         if self.shard is None:

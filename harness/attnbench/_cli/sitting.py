@@ -1,22 +1,21 @@
 """One sitting of a measuring command: plan or resume, measure, write the record, show it."""
 
 import itertools
-import json
 import math
 import os
 import re
 import shlex
 import sys
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 
 from attnbench._arms.protocol import BudgetSpent, Limits, Outline, Source, Stage
-from attnbench._cli.measuring import Invocation, resume_hint
+from attnbench._cli.measuring import RESULTS, Invocation, resume_hint
 from attnbench._cli.progress import progress
 from attnbench._judge.summary import exit_status, summarize
 from attnbench._model.errors import Exit, InputError, NoCuda
@@ -24,15 +23,16 @@ from attnbench._model.quantities import parse_duration
 from attnbench._model.record import Meta, Record
 from attnbench._model.row import Row
 from attnbench._record.assemble import assemble
+from attnbench._record.folder import claim
 from attnbench._record.journal import Header, Journal
 from attnbench._record.read import read_record
 from attnbench._record.resume import check_unchanged
 from attnbench._record.scrub import scrub
-from attnbench._record.write import claim, write_record, write_samples
+from attnbench._record.write import write_record, write_samples
 from attnbench._schedule.local import run_locally
 from attnbench._schedule.shift import Sweep
 from attnbench._show.documents import plan_document, record_document
-from attnbench._show.terminal import console, print_plan, print_record, say
+from attnbench._show.terminal import console, print_json, print_plan, print_record, say
 from attnbench._watch.device import Device, choose, cpu
 from attnbench._watch.git import describe
 
@@ -50,7 +50,6 @@ def measure(
     quiet: bool = False,
 ) -> Measured:
     """`amend` may add to the record once the stages have closed. `quiet` leaves it unprinted."""
-    options.plan(source.name, (), source.patience)  # bad options are refused before any wait
     budget = parse_duration(options.budget) if options.budget else math.inf
     limits = Limits(parse_duration(options.timeout), time.time() + budget)
     with ExitStack() as stack:
@@ -74,6 +73,7 @@ def measure(
             journal = Journal(folder)
             journal.begin(Header(meta, options.stored, os.getcwd()))
         stack.enter_context(journal.held())
+        stack.enter_context(_losing_nothing(journal, options))
         sweep = Sweep(meta.plan, journal, limits, options.samples)
         interrupted = _run(sweep, source, stages, options)
         record, outcomes = assemble(meta, journal.entries())
@@ -91,7 +91,7 @@ def measure(
 
 def show(record: Record, rows: list[Row], folder: Path, as_json: bool) -> None:
     if as_json:
-        print(json.dumps(record_document(record, rows, folder), indent=1))
+        print_json(record_document(record, rows, folder))
     else:
         print_record(record, rows)
         say(console(), f"\nRecord: {folder}")
@@ -145,17 +145,26 @@ def _run(sweep: Sweep, source: Source, stages: dict[Device, Stage], options: Inv
             else:
                 run_locally(sweep, stages, done)
     except KeyboardInterrupt:
+        if not sweep.journal.entries():
+            raise
         return True
-    except (InputError, OSError):
-        folder = sweep.journal.folder.parent
-        if sweep.journal.entries():
+    return False
+
+
+@contextmanager
+def _losing_nothing(journal: Journal, options: Invocation) -> Iterator[None]:
+    """Where a sitting ends without its record, say how to go on from the jobs that it finished."""
+    try:
+        yield
+    except (InputError, OSError, KeyboardInterrupt):
+        folder = journal.folder.parent
+        if journal.entries():
             print(f"The finished jobs are kept: {resume_hint(options, folder)}", file=sys.stderr)
-        else:  # so that the corrected command can take the same --out
-            sweep.journal.remove()
+        elif not options.resume:  # so that the corrected command can take the same --out
+            journal.remove()
             with suppress(OSError):
                 folder.rmdir()
         raise
-    return False
 
 
 def _new_meta(meta: Meta, options: Invocation) -> Meta:
@@ -171,16 +180,16 @@ def _new_meta(meta: Meta, options: Invocation) -> Meta:
 def _new_folder(suite: str, device: Device) -> Path:
     word = re.sub(r"[^\w.-]+", "-", suite).strip("-.")[:60]
     stem = f"{datetime.now():%Y%m%d-%H%M%S}-{word}-{device.slug}"
-    Path("results").mkdir(exist_ok=True)
+    RESULTS.mkdir(exist_ok=True)
     for count in itertools.count(1):
         with suppress(FileExistsError):
-            (folder := Path("results", stem + f"-{count}" * (count > 1))).mkdir()
+            (folder := RESULTS / (stem + f"-{count}" * (count > 1))).mkdir()
             break
     return folder
 
 
 def _show_plan(meta: Meta, devices: list[Device], as_json: bool) -> None:
     if as_json:
-        print(json.dumps(plan_document(meta, devices), indent=1))
+        print_json(plan_document(meta, devices))
     else:
         print_plan(meta.plan, [device.name for device in devices])

@@ -7,6 +7,7 @@ import json
 import shutil
 import time
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,11 +16,12 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from attnbench._arms.protocol import Provenance
+from attnbench._model.cell import Cell
 from attnbench._model.errors import InputError
 from attnbench._model.outcome import Outcome
 from attnbench._model.record import Meta
 from attnbench._record.codec import decode, encode
-from attnbench._record.write import replace_file
+from attnbench._record.folder import JOURNAL, naming, replace_file
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Entry:
 
 class Journal:
     def __init__(self, record: Path) -> None:
-        self.folder = record / ".journal"
+        self.folder = record / JOURNAL
 
     @property
     def exists(self) -> bool:
@@ -51,14 +53,20 @@ class Journal:
             self.folder.mkdir()
         except FileExistsError:
             raise InputError(f"another sweep is writing to {self.folder.parent}") from None
-        (self.folder / ".gitignore").write_text("*\n")
-        replace_file(self.folder / "header.json", json.dumps(encode(header)))
+        try:
+            replace_file(self.folder / ".gitignore", "*\n")
+            replace_file(self.folder / "header.json", json.dumps(encode(header)))
+        except BaseException:  # without a header it could neither be resumed nor begun again
+            self.remove()
+            raise
 
     def header(self) -> Header:
         try:
             return decode(Header, json.loads((self.folder / "header.json").read_text("utf-8")))
         except (OSError, ValueError) as error:
-            raise InputError(f"{self.folder.parent} has no journal to resume: {error}") from None
+            raise InputError(
+                f"{self.folder / 'header.json'} is damaged: {error}. Start a new record"
+            ) from None
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -73,15 +81,19 @@ class Journal:
         return Writer(self.folder / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.jsonl")
 
     def entries(self) -> list[Entry]:
-        """Every whole line, by run. Where a job was done twice, the first counts."""
-        found: dict[object, Entry] = {}
+        """Each cell's runs, up to any gap. Where a job was done twice, the first counts."""
+        found = []
+        runs: Counter[Cell] = Counter()
         for entry in self.follower()():
-            found.setdefault((entry.outcome.cell, entry.outcome.run), entry)
-        return list(found.values())
+            if entry.outcome.run == runs[entry.outcome.cell] + 1:
+                runs[entry.outcome.cell] += 1
+                found.append(entry)
+        return found
 
     def follower(self) -> Callable[[], list[Entry]]:
         """A function that gives, by run, the whole lines added since it was last called."""
         offsets: dict[Path, int] = {}
+        counts: Counter[Path] = Counter()
 
         def news() -> list[Entry]:
             entries = []
@@ -90,10 +102,9 @@ class Journal:
                     file.seek(offsets.get(path, 0))
                     lines = [line for line in file if line.endswith(b"\n")]
                 offsets[path] = offsets.get(path, 0) + sum(map(len, lines))
-                try:
-                    entries += [decode(Entry, json.loads(line)) for line in lines]
-                except ValueError as error:
-                    raise InputError(f"{path} is damaged: {error}") from None
+                for line in lines:
+                    counts[path] += 1
+                    entries.append(_entry(line, f"{path}, line {counts[path]}"))
             return sorted(entries, key=lambda entry: entry.outcome.run)
 
         return news
@@ -102,10 +113,19 @@ class Journal:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
+def _entry(line: bytes, where: str) -> Entry:
+    try:
+        return decode(Entry, json.loads(line))
+    except (ValueError, RecursionError):
+        raise InputError(
+            f"{where} is damaged. Delete that line, and --resume measures its job again"
+        ) from None
+
+
 @dataclass(frozen=True)
 class Writer:
     path: Path
 
     def add(self, entry: Entry) -> None:
-        with self.path.open("a", encoding="utf-8") as file:
+        with naming(self.path), self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(encode(entry)) + "\n")

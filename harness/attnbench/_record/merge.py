@@ -1,8 +1,9 @@
 """Join the shards of one sweep into one record."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from attnbench._judge.summary import grouped
 from attnbench._model.caution import Caution, Concern
 from attnbench._model.errors import InputError
 from attnbench._model.record import Meta, Record
@@ -42,7 +43,7 @@ def merge_shards(shards: Mapping[str, Record]) -> Record:
         seconds=round(sum(meta.seconds for meta in metas), 2),
         complete=not unfinished,
         devices=tuple(device for meta in metas for device in meta.devices),
-        versions={name: value for meta in metas for name, value in meta.versions.items()},
+        versions=_versions(metas),
         warnings=tuple(dict.fromkeys(warnings)),
         tables=tuple(table for meta in metas for table in meta.tables),
     )
@@ -53,13 +54,23 @@ def _difference(a: Meta, b: Meta) -> str | None:
     counts = {(meta.plan.shard or (0, 0))[1] for meta in (a, b)}
     if len(counts) > 1 or replace(a.plan, shard=b.plan.shard) != b.plan:
         return "plans"
-    if a.commit != b.commit:
+    if a.commit != b.commit or any(
+        name.startswith("tree ") and b.versions.get(name, commit) != commit
+        for name, commit in a.versions.items()
+    ):
         return "commits"
     # Shards may import different modules of a package, but a suite's own file is always whole.
     files = [name for name in a.imported.keys() & b.imported.keys() if name.endswith(".py")]
     if any(a.imported[name] != b.imported[name] for name in files):
         return "sources"
     return "switches" if a.devices and b.devices and a.switches != b.switches else None
+
+
+def _versions(metas: Sequence[Meta]) -> dict[str, str]:
+    """A cell's arms shared their libraries, so shards may differ in them if the record says so."""
+    pairs = dict.fromkeys(pair for meta in metas for pair in meta.versions.items())
+    by_name = grouped(pairs, lambda pair: pair[0])
+    return {name: " | ".join(version for _, version in own) for name, own in by_name.items()}
 
 
 def _numbered(shard: Record, index: int) -> Record:

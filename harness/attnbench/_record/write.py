@@ -1,7 +1,6 @@
 """Write a record's files."""
 
 import json
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,11 +8,12 @@ from pathlib import Path
 from attnbench._judge.cautions import from_runs
 from attnbench._judge.summary import summarize
 from attnbench._model.cell import Cell
-from attnbench._model.errors import InputError
 from attnbench._model.outcome import ArmRun, Outcome
 from attnbench._model.record import FORMAT, Record
 from attnbench._model.row import Row
 from attnbench._record.codec import encode
+from attnbench._record.folder import claim as claim
+from attnbench._record.folder import replace_file as replace_file
 from attnbench._record.spreadsheet import to_csv
 from attnbench._show.markdown import record_page
 
@@ -27,22 +27,6 @@ SUMMARY_COLUMNS = (
     *("speedup_low", "speedup_high", "verdict", "identity", "path", "status", "reason"),
     "runs_needed",
 )
-
-
-def claim(folder: Path) -> None:
-    """Make the folder for a new record, refusing one that holds anything."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        taken = any(folder.iterdir())
-    except OSError as error:
-        raise InputError(
-            f"cannot write to {folder}: {error.strerror}. Choose another --out"
-        ) from None
-    if taken:
-        raise InputError(
-            f"{folder} is not empty, and a record is never overwritten. "
-            "Choose another --out, or finish an unfinished record with --resume"
-        )
 
 
 def write_record(folder: Path, record: Record) -> tuple[Record, list[Row]]:
@@ -104,16 +88,6 @@ def summary_fields(row: Row) -> list[object]:
 
 def axes_of(cells: Iterable[Cell]) -> list[str]:
     return list(dict.fromkeys(name for cell in cells for name, _ in cell.items))
-
-
-def replace_file(path: Path, text: str) -> None:
-    """Write all of a file or none of it."""
-    draft = path.with_name(f".{path.name}.part")
-    try:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _on(axes: Sequence[str], cell: Cell) -> list[object]:

@@ -1,5 +1,7 @@
 """A record on the terminal, led by its finding."""
 
+import json
+import os
 from collections.abc import Sequence
 
 from rich.cells import cell_len, set_cell_size
@@ -21,9 +23,16 @@ _READABLE_WIDTH = 100
 _GAP = "  "
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Go on unheard after `| head`. rich would exit with 1, which means wrong outputs."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 def console(stderr: bool = False) -> Console:
     """A console that reads no markup into what it prints."""
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    return _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 def printable(text: str) -> str:
@@ -33,6 +42,10 @@ def printable(text: str) -> str:
 
 def say(out: Console, text: str, style: str = "") -> None:
     out.print(printable(text), style=style, soft_wrap=not out.is_terminal)
+
+
+def print_json(document: object) -> None:
+    console().out(json.dumps(document, indent=1), highlight=False)
 
 
 def print_table(out: Console, table: Table, titled: bool = True) -> None:

@@ -53,7 +53,7 @@ class User:
     """Types commands in a folder of their own."""
 
     def __init__(self, folder):
-        self.folder = folder
+        self.folder, self.program = folder, PROGRAM
         self.environment = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
     def write(self, name, text, prelude=PRELUDE):
@@ -62,7 +62,8 @@ class User:
 
     def start(self, *words):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen([*PROGRAM, *words], cwd=self.folder, env=self.environment, **pipes)
+        command = [*self.program, *words]
+        return subprocess.Popen(command, cwd=self.folder, env=self.environment, **pipes)
 
     def finish(self, process, record="record"):
         out, err = process.communicate(timeout=240)

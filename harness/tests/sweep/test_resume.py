@@ -1,6 +1,7 @@
 """Interrupting a sweep, and finishing it."""
 
 import signal
+import sys
 import threading
 import time
 
@@ -69,6 +70,7 @@ def test_resuming_loses_only_the_job_in_progress(user, how):
 def test_resume_refuses_a_second_sweep_other_arguments_and_changed_sources(user):
     process, _ = start_held(user)
     assert "another sweep" in user.type("run", "--resume", "record").err
+    assert "another sweep" in user.type("run", "suite.py", "--out", "record").err
     process.kill()
     user.finish(process)
     assert "another runs" in user.type("run", "suite.py", "--runs", "4", "--resume", "record").err
@@ -76,6 +78,59 @@ def test_resume_refuses_a_second_sweep_other_arguments_and_changed_sources(user)
     refused = user.type("run", "suite.py", "--resume", "record")
     assert refused.status == 2
     assert "suite.py has changed" in refused.err
+
+
+@pytest.mark.parametrize("indent", ["", "    "], ids=["loading", "the first job"])
+def test_ctrl_c_before_anything_is_measured_says_so_and_leaves_nothing(user, indent):
+    waiting = f"{indent}open('began', 'w'); time.sleep(600)"
+    user.write("suite.py", f"import time\n@attnbench.suite\ndef s():\n    pass\n{waiting}")
+    process = user.start("run", "suite.py", "--out", "record")
+    eventually((user.folder / "began").exists)
+    process.send_signal(signal.SIGINT)
+    ran = user.finish(process)
+    assert (ran.status, ran.err, ran.folder.exists()) == (130, "attnbench: interrupted\n", False)
+
+
+def test_a_damaged_line_of_the_journal_is_named_and_can_be_measured_again(user):
+    process, _ = start_held(user, "--set", "n=1")
+    process.kill()
+    user.finish(process)
+    (journal,) = (user.folder / "record" / ".journal").glob("*.jsonl")
+    _, second = journal.read_text().splitlines(keepends=True)
+    journal.write_text("\0\0\n" + second)
+    refused = user.type("run", "--resume", "record")
+    assert refused.status == 2
+    assert "line 1 is damaged. Delete that line" in refused.err
+    journal.write_text(second)
+    ran = user.type("run", "--resume", "record")
+    assert (ran.status, ran.meta["complete"]) == (0, True)
+    assert set(ran.column("runs").values()) == {"3"}
+
+
+def test_a_disk_that_is_full_from_the_start_leaves_the_folder_free(user):
+    user.write("suite.py", SUITE)
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
+    user.environment["PYTHONDONTWRITEBYTECODE"] = "1"
+    user.program = [sys.executable, "-c", f"{limit}; import attnbench.__main__"]
+    ran = user.type("run", "suite.py", "--out", "record")
+    assert ran.status == 2
+    assert "record/.journal/header.json: File too large" in ran.err
+    assert not list(ran.folder.iterdir())
+    assert "holds nothing to resume" in user.type("run", "--resume", "record").err
+
+
+def test_a_record_that_cannot_be_written_keeps_its_jobs(user):
+    obstacle = user.folder / "record" / "summary.csv"
+    process, _ = start_held(user)
+    obstacle.mkdir()
+    (user.folder / "hold").unlink()
+    ran = user.finish(process)
+    assert ran.status == 2
+    assert "The finished jobs are kept: attnbench run --resume record" in ran.err
+    assert "record/summary.csv: Is a directory" in ran.err
+    obstacle.rmdir()
+    assert user.type("run", "--resume", "record/runs.csv").status == 0
+    assert (user.folder / "jobs").read_text() == "x" * 6
 
 
 def test_a_spent_budget_keeps_what_was_measured_and_blames_no_arm(user):

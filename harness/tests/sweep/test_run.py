@@ -7,6 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from attnbench._model.errors import InputError
+from attnbench._model.plan import Plan
+from attnbench._model.record import Meta, Record
+from attnbench._record.merge import merge_shards
+
 TWO_ARMS = """
 @attnbench.suite(context=[2048, 8192])
 def pair(context):
@@ -156,6 +161,13 @@ def test_a_users_kernel_joins_as_an_arm(user):
         ("import nothing_like_it", [], "line 7: ModuleNotFoundError"),
         ("", [], "no function decorated"),
         ("@attnbench.suite\ndef s():\n    return {'a': 3}", [], "Return something to call"),
+        (TWO_ARMS, ["--out", ""], "--out is empty"),
+        ("never loaded", ["--out", "suite.py/record"], "suite.py is a file"),
+        (
+            "@attnbench.suite\ndef s():\n    return attnbench.Comparison({'a': int}, require='x')",
+            [],
+            "write 'bitwise' or 'ids'",
+        ),
     ],
 )
 def test_a_mistake_gets_a_line_and_leaves_nothing(user, suite, words, message):
@@ -167,8 +179,17 @@ def test_a_mistake_gets_a_line_and_leaves_nothing(user, suite, words, message):
 
 def test_a_record_is_never_overwritten(user):
     user.write("record/keep.txt", "mine", prelude="")
-    assert user.run(TWO_ARMS).status == 2
+    ran = user.run("never loaded")
+    assert ran.status == 2
+    assert "record is not empty" in ran.err
     assert [file.name for file in (user.folder / "record").iterdir()] == ["keep.txt"]
+
+
+def test_a_closed_pipe_and_an_endless_timeout_change_nothing(user):
+    user.write("suite.py", TWO_ARMS)
+    process = user.start("run", "suite.py", "--runs", "3", "--timeout", "9999h", "--json")
+    process.stdout.close()
+    assert user.finish(process).status == 0
 
 
 def test_dry_run_lists_the_work_and_writes_nothing(user):
@@ -187,6 +208,17 @@ def test_shards_merge_into_the_record_of_the_whole_sweep(user):
     assert merged.status == 0
     for name in ("speedup_low", "verdict", "identity"):
         assert merged.column(name) == whole.column(name)
+
+
+def test_shards_may_differ_in_a_library_but_not_in_the_other_tree():
+    def merged(name, *versions):
+        plans = (Plan("s", (), shard=(index, 2)) for index in (1, 2))
+        metas = (Meta(plan, versions={name: v}) for plan, v in zip(plans, versions, strict=True))
+        return merge_shards({str(meta.plan.shard): Record(meta, ()) for meta in metas})
+
+    assert merged("torch", "2.11", "2.13").meta.versions == {"torch": "2.11 | 2.13"}
+    with pytest.raises(InputError, match="differ in their commits"):
+        merged("tree main", "abc", "def")
 
 
 def test_doctor_says_which_arms_can_run(user):
