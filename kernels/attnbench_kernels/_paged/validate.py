@@ -13,6 +13,10 @@ MAX_DIM = 576
 _FP8 = torch.float8_e4m3fn
 
 
+def takes_dim(dim: int) -> bool:
+    return dim % 8 == 0 and 0 < dim <= MAX_DIM
+
+
 def validated(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Call:
     """Checks all that can be known without reading a tensor, and views the cache as HND."""
     q, k, v, page_table, lengths, query_lengths, sinks, k_scale, v_scale, plan = tensors
@@ -33,7 +37,7 @@ def validated(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Call:
     if plan is not None:
         expect("plan", plan, q, "batch", (batch,), (torch.int32,))
     for name, dim in (("q", qk_dim), ("v", v.shape[3])):
-        if dim % 8 or not 0 < dim <= MAX_DIM:
+        if not takes_dim(dim):
             raise ValueError(f"{name} has head dim {dim}; use a multiple of 8 up to {MAX_DIM}")
     given = Call(
         q, k, v, page_table, lengths, qk_dim**-0.5 if scale is None else scale, window, sinks,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .._paged.entry import paged_attention
+from .._paged.validate import takes_dim
 from ..plans import PlanCache
 from . import _any_mask, _flash, _token_pages
 from ._masks import step_of
@@ -76,6 +77,8 @@ class Attention:
             return None
         if not query.dtype == k.dtype == v.dtype or k.dtype not in _KERNEL_DTYPES:
             return None  # autocast leaves mixed types for SDPA to settle
+        if not (takes_dim(k.shape[3]) and takes_dim(v.shape[3])):
+            return None
         band, decoding = step.band, width <= _DECODE_WIDTH
         plain = sinks is None and softcap is None
         if self.native and plain and k.is_cuda and band and band.shows_all(width, keys):

@@ -110,6 +110,15 @@ def test_static_cache(lengths, device):
     assert native_calls(agree(seeded("gemma2", device), prompt(lengths, device), **options))
 
 
+@pytest.mark.parametrize(
+    ("kind", "dim", "path"),
+    [("llama", 100, "sdpa"), ("llama", 640, "sdpa"), ("gpt_oss", 20, "ops")],
+)
+def test_a_head_dim_that_the_kernels_lack_still_decodes(kind, dim, path):
+    paths = agree(seeded(kind, "cpu", head_dim=dim), prompt([9], "cpu"), tokens=3)
+    assert paths == {f"transformers.{path}": 2 * 3}
+
+
 def test_holes_in_the_mask_and_beam_search(device):
     inputs = prompt([20, 20], device)
     inputs["attention_mask"][0, 11:15] = 0
