@@ -106,9 +106,7 @@ def hub_failure(error: Exception) -> str:
     from huggingface_hub import constants, errors
 
     if constants.HF_HUB_OFFLINE:
-        return (
-            "HF_HUB_OFFLINE is set and it is not cached; unset that, or give a local copy"
-        )
+        return "HF_HUB_OFFLINE is set and it is not cached; unset that, or give a local copy"
     if isinstance(error, errors.GatedRepoError):
         return "it is gated on the Hub; accept its terms and run `hf auth login`"
     if isinstance(error, errors.RepositoryNotFoundError):

@@ -34,6 +34,11 @@ def create_app(scheduler: Scheduler) -> FastAPI:
     async def refuse(_: Request, refusal: Refusal) -> Response:
         return JSONResponse(refusal.body, refusal.status)
 
+    @app.exception_handler(404)
+    async def lost(request: Request, _: Exception) -> Response:
+        message = "there is no such route; post a plain prompt to /v1/completions (chat has none)"
+        return await refuse(request, Refusal(message, status=404))
+
     @app.get("/health")
     async def health() -> dict[str, str]:
         if not scheduler.alive:

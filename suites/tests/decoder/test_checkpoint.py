@@ -96,6 +96,7 @@ def rewrite(folder, **changes):
         (lambda f: rewrite(f, intermediate_size=96), r"is \[80, 48\], but config.json gives"),
         (lambda f: rewrite(f, model_type="olmo2"), "loads llama, .* not olmo2"),
         (lambda f: rewrite(f, rms_norm_eps="small"), "transformers rejects its config.json"),
+        (lambda f: rewrite(f, head_dim=100), "layers of 4/2x100; .* multiples of 8"),
         (lambda f: rewrite(f, hidden_act="gelu"), "activation is 'gelu'"),
         (lambda f: rewrite(f, quantization_config={"bits": 4}), "quantised"),
         (lambda f: rewrite(f, rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "RoPE"),

@@ -70,6 +70,12 @@ def wait_for(port, name, value):
     pytest.fail(f"{name} never became {value}: {metrics(port)}")
 
 
+def test_a_chat_client_is_told_which_route_there_is(port):
+    response = request(port, "/v1/chat/completions", "{}").getresponse()
+    assert response.status == 404
+    assert "/v1/completions" in json.load(response)["error"]["message"]
+
+
 def test_a_stream_arrives_whole_with_the_ids_of_generate(port, complete, generated_ids):
     assert request(port, "/health").getresponse().status == 200
     prompt, fallback = list(range(600)), 'attention_calls_total{path="paged.fallback"}'
