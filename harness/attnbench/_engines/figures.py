@@ -20,6 +20,16 @@ _SCALES: tuple[dict[str, float], ...] = (
     {"B": 1, "kB": 1e3, "KB": 1e3, "MB": 1e6, "GB": 1e9, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30},
     {"B/s": 1, "kB/s": 1e3, "MB/s": 1e6, "GB/s": 1e9, "TB/s": 1e12, "MiB/s": 2**20, "GiB/s": 2**30},
 )
+_SPELLINGS = {
+    "ns": "nsecs?|nanos(econds?)?",
+    "us": "usecs?|micros(econds?)?",
+    "ms": "msecs?|millis(econds?)?",
+    "s": "secs?|seconds?",
+    "min": "mins|minutes?",
+    "B": "bytes?",
+}
+_MULTIPLE = re.compile(r"[kKMGT](?=$|/|tok)")  # of 1000 or of 1024, so it cannot be converted
+_TIME_PER = re.compile(r"[nuµμm]?s/\w+")  # what a progress bar turns a slow rate into
 _LINE_OF_JSON = re.compile(r"^[ \t]*+(?=[\[{]\s*+[\[{\"])", re.M)
 _MOST_BAD_JSON = 100  # each false start costs a pass over the text
 _AFTER = 16  # characters after a match, in which its unit may stand
@@ -89,12 +99,22 @@ class Figure:
         elif output.cut:
             raise _too_long(f"take the {self.take} of {name}")
         printed = [_quantity(name, *match) for match in found]
-        unit = self.metric.unit or units.setdefault(name, printed[0][1])
-        values = [_converted(value, own, unit) for value, own in printed]
+        for _, own in printed:
+            self._check_comparable(own, units)
+        unit = self.metric.unit or units.setdefault(name, _known(printed[0][1]))
+        values = [_converted(value, _known(own), unit) for value, own in printed]
         value = {Take.SUM: sum(values), Take.MIN: min(values)}.get(self.take, max(values))
         if not math.isfinite(value) or (self.metric.better and value < 0):
             raise Unreadable(f"printed {value:g} as its {name}")
         return replace(self.metric, unit=unit), value
+
+    def _check_comparable(self, word: str, units: dict[str, str]) -> None:
+        name = self.metric.name
+        if self.metric.better == "higher" and _TIME_PER.fullmatch(word):
+            raise Unreadable(f"printed its {name} in {word}, which is a time and not a rate")
+        multiple = found[0] if (found := _MULTIPLE.match(word)) else "ones"
+        if (first := units.setdefault(f"{name}\nmultiple", multiple)) != multiple:
+            raise Unreadable(f"printed its {name} in {multiple}, after {first}; print it one way")
 
 
 def token_ids(finder: Finder, output: Output) -> tuple[int, ...]:
@@ -123,15 +143,22 @@ def _captured(match: re.Match[str], all_groups: bool) -> tuple[str, str]:
 
 
 def _quantity(name: str, text: str, after: str) -> tuple[float, str]:
-    """A number, and its unit where one that we know, or a rate's, is printed after it."""
+    """A number, and the word that is printed after it."""
     match = _NUMBER.match(text)
     if not match or re.search(r"\d", text[match.end() :]):
         hint = "; if that is a decimal comma, set LC_ALL=C" * bool(re.search(r"\d,\d", text))
         raise Unreadable(f"printed {text[:40]!r} as its {name}, which is not one number{hint}")
     longer = _NUMBER.match(text + after)
-    unit = (longer if longer and longer["number"] == match["number"] else match)["unit"] or ""
-    known = unit.endswith("/s") or any(unit in scale for scale in _SCALES)
-    return float(match["number"].replace(",", "")), unit if known else ""
+    match = longer if longer and longer["number"] == match["number"] else match
+    word = "" if re.search(" [kKMGT]$", match[0]) else match["unit"] or ""  # a word of its own
+    return float(match["number"].replace(",", "")), word
+
+
+def _known(word: str) -> str:
+    """The unit that a word names, if it is a rate's or one that can be converted."""
+    if word.endswith("/s") or any(word in scale for scale in _SCALES):
+        return word
+    return next((unit for unit, spelt in _SPELLINGS.items() if re.fullmatch(spelt, word, re.I)), "")
 
 
 def _converted(value: float, unit: str, wanted: str) -> float:

@@ -44,6 +44,7 @@ def read(typed, text):
         (r"t:first=\d+", "1 2 3", (1, "")),
         (r"t:sum=took (\S+)", "took 1.5s\ntook 500ms", (2, "s")),
         (r"t[ms]=took ([\d.]+)", "took 250 µs", (0.25, "ms")),
+        (r"t:sum=took ([\d.]+)", "took 2 Seconds, took 500 msec", (2.5, "s")),
         (r"t:max=rss (\d+)", "rss 900 MiB, rss 1 GiB", (1024, "MiB")),
         (r"t=(a|b) (?P<value>\d+)", "b 4", (4, "")),
         (r"t=a(\d)|b(\d)", "b4", (4, "")),
@@ -67,6 +68,16 @@ def test_figures_are_read_as_programs_print_them(typed, text, expected):
 def test_a_doubtful_figure_is_refused(text):
     with pytest.raises(Unreadable):
         read("t", text)
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "cause"), [("900", "1.5K", "in K, after ones"), ("2it/s", "2s/it", "a time")]
+)
+def test_a_rate_that_changes_its_form_is_refused(first, later, cause):
+    figure, units = Figure(Metric("r", better="higher"), Finder(Where.PATTERN, r"[\d.]+")), {}
+    figure.read(printed(first), units)
+    with pytest.raises(Unreadable, match=cause):
+        figure.read(printed(later), units)
 
 
 def test_ids_come_from_lists_and_from_repeated_matches():
