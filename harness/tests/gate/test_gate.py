@@ -117,3 +117,8 @@ def test_an_output_never_overwrites_an_input(cli, record):
     assert cli("gate", folder, "--junit", folder / "runs.csv").status == 2
     assert cli("gate", folder, "--junit", "-", "--json").status == 2
     assert (folder / "runs.csv").read_bytes() == before
+
+
+def test_evidence_names_an_arm_once(cli, record):
+    out = cli("gate", record({"a": 9, "b": {"time": 3, "identity": "differs"}})).out
+    assert "b at context=2k: differs" in out and "b: differs" not in out
