@@ -61,8 +61,9 @@ def imports(
     from attnbench._cli.sitting import show
     from attnbench._imports.assemble import assemble
     from attnbench._imports.files import read_files
+    from attnbench._record.folder import claim
     from attnbench._record.scrub import scrub
-    from attnbench._record.write import claim, write_record
+    from attnbench._record.write import write_record
 
     choices = _choices(axis or [], arm, metric or [], decimal)
     record = assemble(read_files(files, choices), choices, baseline, suite, parse_share(margin))
