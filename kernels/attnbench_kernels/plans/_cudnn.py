@@ -26,7 +26,7 @@ _handles = _Handles()
 def _frontend() -> ModuleType | None:
     try:
         import cudnn
-    except ImportError:
+    except (ImportError, OSError, AssertionError):  # the last two where libcudnn is not found
         return None
     return cudnn
 
@@ -44,7 +44,7 @@ def _handle(cudnn: ModuleType, index: int) -> int:
 def obstacle(q: torch.Tensor, v: torch.Tensor, softcap: float | None) -> str | None:
     """Why there is no plan for such a call, where that is known without trying to build one."""
     if _frontend() is None:
-        return "the cuDNN frontend is missing; pip install 'attnbench[cudnn]'"
+        return "the cuDNN frontend is missing or does not load; pip install 'attnbench[cudnn]'"
     if q.dtype not in (torch.float16, torch.bfloat16):
         return f"cuDNN attention takes f16 or bf16, not {q.dtype}"
     if softcap is not None:

@@ -1,5 +1,7 @@
 """When plans are built, kept and dropped, and what the counters say."""
 
+import sys
+
 import pytest
 import torch
 
@@ -174,3 +176,11 @@ def test_bad_arguments_are_named(change, message):
     }
     with pytest.raises(ValueError, match=message):
         PlanCache().attend(**good | change)
+
+
+@pytest.mark.parametrize("error", ["ImportError", "OSError", "AssertionError"])
+def test_a_frontend_that_does_not_load_counts_as_absent(error, tmp_path, monkeypatch):
+    (tmp_path / "cudnn.py").write_text(f"raise {error}")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "cudnn", raising=False)
+    assert _cudnn._frontend.__wrapped__() is None
