@@ -7,6 +7,7 @@ from typing import Any
 
 from attnbench import InputError
 from attnbench_suites import checks
+from attnbench_suites.checks._case import even_lengths
 
 _K = 1024
 _MLA = "1x576/512+shared"
@@ -41,8 +42,9 @@ class Sizes:
         """Ragged: one whole context, then 1/8 of it for a quarter of the batch, then 1/64."""
         if self.mix not in ("even", "ragged"):
             raise InputError(f"mix is {self.mix!r}; use even or ragged")
+        even = even_lengths(self.batch, self.context)
         if self.mix == "even":
-            return (self.context,) * self.batch
+            return even
         shares = (1 if i == 0 else 8 if 4 * i < self.batch else 64 for i in range(self.batch))
         return tuple(max(self.context // share, self.width) for share in shares)
 

@@ -32,7 +32,7 @@ def peers(case: Case) -> dict[str, Peer]:
     """Every path in each layout and backend, so that the best is found by measuring."""
     if case.shared_kv:
         return {f"mla-{name}": Peer("NHD", partial(_mla, name)) for name in ("fa2", "fa3")}
-    plans = {
+    plans: dict[str, Callable[[Case, Inputs], Kernel]] = {
         "decode": _decode,
         "xqa": _xqa,
         "persistent": _persistent,
