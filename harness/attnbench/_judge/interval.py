@@ -1,6 +1,7 @@
 """Confidence intervals for the centre of independent observations."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cache
 from statistics import fmean, median
@@ -49,6 +50,20 @@ def unpaired(ours: Sequence[float], theirs: Sequence[float], error: float) -> In
     freedom = 1 / sum((part / variance) ** 2 / degrees for part, degrees in parts)
     half = math.sqrt(variance) * float(stdtrit(freedom, 1 - error))
     return Interval(centre, centre - half, centre + half)
+
+
+def count_to_narrow(count: int, factor: float, error: float, most: int) -> int:
+    """How many observations make the t interval of `count` narrower by this factor, up to `most`.
+
+    Its quantile shrinks as well as its standard error, and from few runs that is most of it.
+    """
+
+    def width(n: int) -> float:
+        return _t(n - 1, error) / math.sqrt(n)
+
+    more = range(count + 1, most)
+    enough = bisect_left(more, True, key=lambda n: width(n) * factor <= width(count))
+    return min(count + 1 + enough, most)
 
 
 def _variance(values: Sequence[float]) -> float:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from attnbench._judge.interval import Interval, paired, unpaired
+from attnbench._judge.interval import Interval, count_to_narrow, paired, unpaired
 from attnbench._model.outcome import ArmRun, Reading
 from attnbench._model.plan import LOOKS, MAX_RUNS, MIN_RUNS, Plan
 from attnbench._model.row import Speedup, Verdict
@@ -12,6 +12,8 @@ from attnbench._model.row import Speedup, Verdict
 # The chance, over a whole sweep, that any interval lies wholly below its true speedup; and again
 # above it. Together they make the sweep's intervals 95% ones.
 SWEEP_ERROR = 0.025
+# The estimate moves too, so an interval that would only just fit decides only half of the time.
+_HEADROOM = 1.5
 _LARGEST_LOG = 700.0  # exp() overflows beyond it
 
 
@@ -75,10 +77,10 @@ class Rule:
             verdict, shown = Verdict.FASTER, typical
         else:
             verdict, shown = Verdict.INCONCLUSIVE, both
-            # An interval narrows with the root of the runs, until it leaves 1 or fits the margin.
+            # More runs narrow the interval, until it leaves 1 or fits the margin.
             room = max(abs(both.centre), edge - abs(both.centre))
-            growth = ((both.high - both.low) / 2 / room) ** 2
-            needed = min(max(math.ceil(runs * growth), runs + 1), MAX_RUNS)
+            factor = _HEADROOM * (both.high - both.low) / 2 / room
+            needed = count_to_narrow(runs, factor, self.error, MAX_RUNS)
         estimate, low, high = (math.exp(max(-_LARGEST_LOG, min(x, _LARGEST_LOG))) for x in shown)
         return Speedup(estimate, low, high, verdict, clears, stalls, needed)
 

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from attnbench._judge.cautions import two_modes
-from attnbench._judge.interval import paired, unpaired
+from attnbench._judge.interval import count_to_narrow, paired, unpaired
 from attnbench._judge.laps import reduce
 from attnbench._judge.rule import Rule
 from attnbench._model.cell import Cell
@@ -91,3 +91,10 @@ def test_two_modes_are_flagged_with_their_shares_and_one_is_not():
     assert two_modes(one) == []
     modes = two_modes([value * (1.25 if index < 6 else 1) for index, value in enumerate(one)])
     assert modes == [(pytest.approx(100, rel=0.01), 0.7), (pytest.approx(125, rel=0.01), 0.3)]
+
+
+def test_the_runs_needed_allow_for_the_quantile_shrinking_too():
+    # t is 4.303 at 3 runs; over the root of the runs it is under a quarter of that from 13.
+    assert count_to_narrow(3, 4.0, 0.025, 10_000) == 13
+    assert count_to_narrow(3, 0.5, 0.025, 10_000) == 4
+    assert count_to_narrow(3, 1e6, 0.025, 10_000) == 10_000
