@@ -66,6 +66,7 @@ class Evidence:
     wrong: str | None = None  # how it missed either
     unsteady: str | None = None  # how it disagreed with itself
     responsive: bool | None = None  # whether its output followed a change of its input
+    leftover: str | None = None  # why its output may be another arm's work
     lossy: bool = False
     counters: Mapping[Metric, float] = field(default_factory=dict)
     bytes: float | None = None

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from attnbench._model.errors import InputError
 from attnbench._model.metric import Metric
 
 # A plain name stands for a counter with no unit.
@@ -42,6 +43,10 @@ class Call:
     counters: Callable[[], Readings] | None = None
     lossy: bool = False
     capture: bool = True
+
+    def __post_init__(self) -> None:
+        if hasattr(self.inputs, "shape"):  # it would be unpacked into its rows
+            raise InputError("Call takes a list of inputs; write Call(function, [x])")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -52,6 +52,8 @@ def agreement(
     if _alone(baseline.evidence, inputs_matter).identity.bad:
         return own
     found = _against(arm, baseline, own)
+    if arm.evidence.leftover and not found.identity.bad:
+        found = own
     excused = found.identity is Identity.LOSSY or found.identity.bad
     if require and require.rank < found.identity.rank and not excused:
         reason = f"{require} agreement is required, and it reached {found.identity}"
@@ -76,6 +78,8 @@ def _alone(evidence: Evidence, inputs_matter: bool) -> Agreement:
         return Agreement(Identity.DIFFERS, "it gave no token ids")
     if inputs_matter and evidence.responsive is False:
         return Agreement(Identity.WRONG, "its output stayed the same when its input changed")
+    if evidence.leftover:
+        return Agreement(Identity.UNCHECKED, evidence.leftover)
     if evidence.lossy:
         return Agreement(Identity.LOSSY)
     if evidence.ids_checked:

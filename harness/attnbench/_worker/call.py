@@ -23,7 +23,7 @@ _SETTLED, _CALM_SAMPLES, _WARM_SECONDS = 0.98, 2, 0.25
 
 class OpenCall:
     def __init__(self, name: str, call: Call, run: Run) -> None:
-        self._call, self._run = call, run
+        self._name, self._call, self._run = name, call, run
         self._bytes = call.bytes or run.comparison.bytes
         self._copies = run.copies(call.inputs)
         self._once = functools.partial(call.function, *call.inputs)
@@ -88,6 +88,7 @@ class OpenCall:
         bits = digest(parts)
         reference = call.reference or run.comparison.reference
         wrong = run.mismatch(output, reference, call.inputs) if reference else None
+        leftover = run.leftover(self._name, output, self._timer.output, bits)
         follows = self._copies.followed(self._timer.output, bits) if parts else None
         ids, expected = token_ids(call.ids and call.ids()), token_ids(call.expected_ids)
         if expected is not None:
@@ -100,6 +101,7 @@ class OpenCall:
             ids_checked=expected is not None,
             wrong=wrong,
             responsive=follows,
+            leftover=leftover,
             lossy=call.lossy,
             counters=counters,
             bytes=self._bytes,

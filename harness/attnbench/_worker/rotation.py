@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -46,6 +47,11 @@ class Copies:
             self._sets.append(copy.deepcopy(self._sets[0]))
         return self._sets[:count][::-1]
 
+    def shared_with(self, other: "Copies") -> list[Any]:
+        """Its changeable arrays that lie in the same allocation as one of the other's."""
+        theirs = set(map(_storage, filter(_can_scale, other._arrays)))
+        return [array for array in filter(_can_scale, self._arrays) if _storage(array) in theirs]
+
     def followed(self, output: Callable[[], Any], bits: str | None) -> bool | None:
         """Whether an output with this digest follows a change of the first floating-point input.
 
@@ -83,6 +89,8 @@ def _storage(array: Any) -> tuple[int, int]:
 def _can_scale(array: Any) -> bool:
     if not is_tensor(array):
         return array.dtype.kind == "f" and array.flags.writeable
+    if array.layout is not sys.modules["torch"].strided or array.is_nested:
+        return False
     broadcast = any(n > 1 and not step for n, step in zip(array.shape, array.stride(), strict=True))
     wide = array.is_floating_point() and array.element_size() > 1
     return wide and not broadcast and not array.is_inference()

@@ -20,6 +20,7 @@ class Run:
     comparison: Comparison = field(default_factory=lambda: Comparison({}))
     # Keyed by the ids of objects that the values keep alive.
     _copies: dict[tuple[int, ...], Copies] = field(default_factory=dict)
+    _returned: dict[str, Copies] = field(default_factory=dict)  # by arm; kept so none is reused
     _answers: dict[tuple[int, ...], tuple[object, Any]] = field(default_factory=dict)
 
     @property
@@ -50,7 +51,21 @@ class Run:
             self._answers[key] = ((reference, inputs), reference(*inputs))
         return _mismatch(output, self._answers[key][1])
 
+    def leftover(
+        self, arm: str, output: Any, again: Callable[[], Any], bits: str | None
+    ) -> str | None:
+        """Where arms return one buffer, an arm that skips a part of it shows another's values."""
+        ours = self._returned[arm] = Copies([output])
+        for other, theirs in self._returned.items():
+            if other != arm and Copies(ours.shared_with(theirs)).followed(again, bits):
+                return (
+                    f"it returns the same buffer as {other}, and does not write all of it. "
+                    "Give each arm its own"
+                )
+        return None
+
     def forget(self) -> None:
+        self._returned.clear()
         self._copies.clear()
         self._answers.clear()
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from attnbench import Expected
+from attnbench import Call, Expected, InputError
 from attnbench._arms.protocol import Evidence
 from attnbench._judge.identity import Witness, agreement
 from attnbench._model.outcome import Identity
@@ -106,3 +106,8 @@ def test_nan_a_wrong_shape_and_no_tensor_never_meet_a_reference():
     assert "nan at [3]" in expected.mismatch(X.index_fill(0, torch.tensor(3), torch.nan))
     assert "shape" in expected.mismatch(X[None])
     assert "NoneType" in expected.mismatch(None)
+
+
+def test_a_bare_tensor_is_no_list_of_inputs():
+    with pytest.raises(InputError, match=r"write Call\(function, \[x\]\)"):
+        Call(torch.exp, X)

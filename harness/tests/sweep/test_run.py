@@ -94,6 +94,21 @@ def test_wrong_outputs_get_no_verdict_and_a_stale_output_is_wrong(user):
     assert "above-hardware" in ran.concerns
 
 
+def test_an_arm_gets_no_credit_for_what_another_left_in_their_buffer(user):
+    ran = user.run("""
+        import numpy as np
+        @attnbench.suite
+        def shared():
+            x, out = np.random.rand(64), np.empty(64)
+            def doubling(count):
+                out[:count] = 2 * x[:count]
+                return out
+            return {name: lambda n=n: doubling(n) for name, n in dict(a=64, b=64, short=63).items()}
+    """)
+    assert ran.column("identity") == {"a": "unchecked", "b": "bitwise", "short": "unchecked"}
+    assert "does not write all of it" in ran.column("reason")["short"]
+
+
 def test_two_arms_on_one_path_are_a_warning(user):
     ran = user.run("""
         counts = {"slow": 0}
