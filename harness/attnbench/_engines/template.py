@@ -11,7 +11,8 @@ from attnbench._model.errors import InputError
 _NAME = r"[A-Za-z_][\w-]*"
 # {{name}} stands for {name} itself. ${name}, and braces around anything else, are left alone.
 _PLACEHOLDER = re.compile(rf"\{{(?P<kept>\{{{_NAME}\}})\}}|(?<!\$)\{{(?P<name>{_NAME})\}}")
-_SHELL_PIECE = re.compile(rf"""{_PLACEHOLDER.pattern}|\\.|(?P<quote>['"])""", re.S)
+_ESCAPED = rf"\\(?:\{{\{{{_NAME}\}}\}}|.)"  # half of a {{name}} would read as a placeholder
+_SHELL_PIECE = re.compile(rf"""{_PLACEHOLDER.pattern}|{_ESCAPED}|(?P<quote>['"])""", re.S)
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*+\"""", re.S)
 _OPERATOR = re.compile(r"(?<!\S)(?:\|\|?|&&?|<|[12&]?>\S*)(?!\S)|;(?!\S)|^\s*\w+=")
 

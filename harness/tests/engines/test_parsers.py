@@ -5,7 +5,7 @@ import shlex
 from contextlib import suppress
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from attnbench import InputError, Metric
@@ -15,7 +15,7 @@ from attnbench._engines.figures import Figure, Finder, Take, Unreadable, Where, 
 from attnbench._engines.template import Command, names
 from attnbench._engines.typed_suite import build, figures
 
-fuzz = settings(deadline=None, max_examples=100, database=None)
+fuzz = settings(deadline=None, max_examples=100, derandomize=True)
 
 
 def soup(*pieces):
@@ -177,6 +177,7 @@ def test_series_keep_their_labels_and_lose_their_time_stamps():
 
 @fuzz
 @given(soup("{v}", "{{v}}", "{", "}", "$", "'", '"', "\\", " ", "|", "a"), st.text(), st.booleans())
+@example("\\{{v}}", "", True)
 def test_any_command_keeps_its_shape_whatever_is_filled_in(text, value, shell):
     with suppress(InputError):
         command = Command.parse(text, shell)
