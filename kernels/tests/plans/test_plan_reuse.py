@@ -164,8 +164,8 @@ def test_bad_settings_are_named(monkeypatch):
         ({"lengths": torch.tensor([1.0])}, "int32"),
         ({"lengths": [3]}, "int32"),
         ({"sinks": torch.zeros(2)}, "one logit per query head"),
-        ({"window": 0}, "hides every key"),
-        ({"softcap": 0.0}, "not a positive number"),
+        ({"window": 0}, "window=0 is not valid"),
+        ({"softcap": 0.0}, "softcap=0.0 is not valid"),
     ],
 )
 def test_bad_arguments_are_named(change, message):
