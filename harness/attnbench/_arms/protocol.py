@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from attnbench._model.caution import Caution
 from attnbench._model.cell import Cell, Value
 from attnbench._model.metric import Metric
-from attnbench._model.outcome import Identity, Status
+from attnbench._model.outcome import Contest, Identity, Status
 from attnbench._model.plan import Job
 from attnbench._watch.device import Device
 
@@ -127,6 +127,7 @@ class Lineup:
     require: Identity | None = None
     guests: frozenset[str] = frozenset()  # added by the user: always run, not bound by `require`
     seeded: bool = True  # inputs follow the run's seed; if not, every run must give the same ids
+    contest: Contest = field(default_factory=Contest)
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,8 @@ class PythonStage:
         listing = worker.ask("begin", job)
         recipes = [PythonRecipe(name, name, worker) for name in listing.names]
         guests = frozenset(name for name, _ in self._target.kernels)
-        return Lineup(recipes, {}, listing.exclusive, listing.same_path, listing.require, guests)
+        asked = (listing.exclusive, listing.same_path, listing.require)
+        return Lineup(recipes, {}, *asked, guests, contest=listing.contest)
 
     def provenance(self) -> Provenance:
         if self._worker and self._worker.alive and self._loaded:

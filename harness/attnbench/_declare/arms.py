@@ -109,6 +109,8 @@ class Comparison:
     adapt: turns a function given by `--kernel NAME=FILE.py:FUNCTION` into an arm.
     exclusive: the arms cannot coexist, so each is built, sampled and dropped in turn.
     same_path: the arms are meant to take the same path, so that is no warning.
+    rivals, limit: names of arms. The record states how each other arm stands against the best of
+        the rivals in every cell, and against the limit.
     """
 
     arms: Mapping[str, Arm]
@@ -121,3 +123,5 @@ class Comparison:
     adapt: Callable[[Callable[..., Any]], Arm] | None = None
     exclusive: bool = False
     same_path: bool = False
+    rivals: Sequence[str] = ()
+    limit: str = ""

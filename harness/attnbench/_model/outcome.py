@@ -1,6 +1,7 @@
 """What a job leaves behind."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from attnbench._model.caution import Caution
@@ -93,6 +94,19 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class Contest:
+    """The arms that a suite's others are held against."""
+
+    rivals: tuple[str, ...] = ()  # the best of them in each cell counts
+    limit: str = ""  # the arm that shows what the hardware allows
+
+    @classmethod
+    def joined(cls, contests: Sequence["Contest"]) -> "Contest":
+        rivals = dict.fromkeys(name for contest in contests for name in contest.rivals)
+        return cls(tuple(rivals), max((contest.limit for contest in contests), default=""))
+
+
+@dataclass(frozen=True)
 class Outcome:
     """A finished job."""
 
@@ -103,3 +117,4 @@ class Outcome:
     cautions: tuple[Caution, ...] = ()
     clocks: tuple[int, ...] = ()  # the lowest and highest multiprocessor clock seen, MHz
     samples: tuple[Sample, ...] = ()
+    contest: Contest = field(default_factory=Contest)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from attnbench._model.caution import Caution
 from attnbench._model.cell import Value
-from attnbench._model.outcome import ArmRun
+from attnbench._model.outcome import ArmRun, Contest
 from attnbench._model.plan import Plan
 
 FORMAT = 1
@@ -47,6 +47,7 @@ class Meta:
     switches: dict[str, str] = field(default_factory=dict)
     warnings: tuple[Caution, ...] = ()
     tables: tuple[Table, ...] = ()
+    contest: Contest = field(default_factory=Contest)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from attnbench._judge.cautions import merged
 from attnbench._judge.summary import grouped
 from attnbench._model.caution import Caution, Concern
 from attnbench._model.cell import Cell, Value
-from attnbench._model.outcome import ArmRun, Outcome
+from attnbench._model.outcome import ArmRun, Contest, Outcome
 from attnbench._model.record import DeviceFacts, Meta, Record
 from attnbench._record.journal import Entry
 from attnbench._record.scrub import scrub
@@ -49,6 +49,7 @@ def assemble(meta: Meta, entries: Sequence[Entry]) -> tuple[Record, list[Outcome
         imported=imported,
         switches={name: scrub(value) for p in seen for name, value in p.switches.items()},
         warnings=tuple(warnings),
+        contest=Contest.joined([outcome.contest for outcome in outcomes]),
     )
     runs = (
         _public_run(run, outcome.cell, entry.device)

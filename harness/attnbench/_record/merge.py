@@ -6,6 +6,7 @@ from dataclasses import replace
 from attnbench._judge.summary import grouped
 from attnbench._model.caution import Caution, Concern
 from attnbench._model.errors import InputError
+from attnbench._model.outcome import Contest
 from attnbench._model.record import Meta, Record
 
 # Warnings that judging works out afresh from the runs of all the shards.
@@ -46,6 +47,7 @@ def merge_shards(shards: Mapping[str, Record]) -> Record:
         versions=_versions(metas),
         warnings=tuple(dict.fromkeys(warnings)),
         tables=tuple(table for meta in metas for table in meta.tables),
+        contest=Contest.joined([meta.contest for meta in metas]),
     )
     return Record(meta, tuple(run for part in parts for run in part.runs))
 

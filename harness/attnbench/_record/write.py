@@ -12,7 +12,7 @@ from attnbench._model.outcome import ArmRun, Outcome
 from attnbench._model.record import FORMAT, Record
 from attnbench._model.row import Row
 from attnbench._record.codec import encode
-from attnbench._record.folder import replace_file as replace_file
+from attnbench._record.folder import replace_file
 from attnbench._record.spreadsheet import to_csv
 from attnbench._show.markdown import record_page
 

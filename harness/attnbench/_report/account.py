@@ -11,6 +11,7 @@ from attnbench._model.record import Table
 from attnbench._model.row import Row, Verdict
 from attnbench._report.catalogue import Entry, Suite
 from attnbench._report.contrasts import rival_table, width_table, without
+from attnbench._show.standing import standing_table
 from attnbench._show.tables import detail_table, split_axes, verdict_table
 from attnbench._show.words import conditions, finding, notes, ratio
 
@@ -70,6 +71,7 @@ def account(entry: Entry) -> Account:
     widths = width_table(heads, axes, judged.plan.margin)
     tables = (
         (replace(widths, rows=widths.rows[:MOST_ROWS]), "widths"),
+        (standing_table(judged.record, rows), ""),
         (verdict_table(rows), ""),
         (rival_table(judged, cells, axes), "rivals"),
         (detail_table(rows), "details"),

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from attnbench._model.errors import InputError
-from attnbench._record.write import replace_file
+from attnbench._record.folder import replace_file
 
 FIGURES = "figures"
 _SEAL = re.compile(r"\n<!-- Written by attnbench report; do not edit\. \w+ -->\n\Z")

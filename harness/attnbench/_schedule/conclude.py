@@ -62,7 +62,8 @@ def _conclude(loop: Loop, first: Sequence[ArmRun]) -> Outcome:
         for metric, values in trace.samples.items()
         for lap, (position, value) in enumerate(zip(trace.positions, values, strict=False), 1)
     ]
-    return Outcome(job.cell, job.run, tuple(arms), 0.0, tuple(cautions), samples=tuple(samples))
+    outcome = Outcome(job.cell, job.run, tuple(arms), 0.0, tuple(cautions))
+    return replace(outcome, samples=tuple(samples), contest=loop.lineup.contest)
 
 
 def _hold_to(trace: Trace, earlier: ArmRun) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from attnbench._model.cell import Value
 from attnbench._model.record import Record, Table
 from attnbench._model.row import Row
+from attnbench._show.standing import standing_table
 from attnbench._show.tables import detail_table, verdict_table
 from attnbench._show.words import conditions, finding, notes, number
 
@@ -49,6 +50,7 @@ def record_page(record: Record, rows: Sequence[Row]) -> str:
     meta = record.meta
     blocks = [f"# {escape(meta.plan.suite)}", escape(meta.question), f"**{escape(finding(rows))}**"]
     if not meta.plan.separate:  # trials matter only in their totals, which the tables give
+        blocks += section(standing_table(record, rows))
         blocks += [*section(verdict_table(rows)), bullets(notes(rows))]
     if meta.warnings:
         blocks += ["## Warnings", bullets(map(str, meta.warnings))]

@@ -11,6 +11,7 @@ from rich.text import Text
 from attnbench._model.plan import LOOKS, Plan
 from attnbench._model.record import Record, Table
 from attnbench._model.row import Row
+from attnbench._show.standing import standing_table
 from attnbench._show.tables import detail_table, verdict_table
 from attnbench._show.words import finding, notes, number, plural
 
@@ -91,6 +92,7 @@ def print_record(record: Record, rows: Sequence[Row]) -> None:
     say(out, finding(rows), "bold")
     if record.meta.plan.separate:  # trials matter only in their totals, which the tables give
         rows = []
+    print_table(out, standing_table(record, rows))
     print_table(out, _without_paths(verdict_table(rows)), titled=False)
     out.print()
     for line in _paths(rows):

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from attnbench._judge.summary import grouped
 from attnbench._model.cell import show
 from attnbench._model.outcome import WHOLE_CELL, Status
+from attnbench._model.plan import MIN_RUNS
 from attnbench._model.record import Record
 from attnbench._model.row import Row, Speedup, Verdict
 
 _MOST_ARMS_NAMED = 6
+_MOST_ABSENT_NAMED = 2  # of arms that are unsupported in every cell
 # meta.json has the version of everything that was imported.
 _SHOWN = (
     "attnbench",
@@ -43,7 +45,9 @@ def spread(row: Row) -> str:
 
 
 def ratio(value: float) -> str:
-    return f"{value:.3f}" if 0.9 < value < 1.1 else f"{value:.2f}" if value < 100 else number(value)
+    if not 0.1 <= value < 100:
+        return number(value)
+    return f"{value:.3f}" if 0.9 < value < 1.1 else f"{value:.2f}"
 
 
 def interval(speedup: Speedup | None) -> str:
@@ -60,11 +64,16 @@ def finding(rows: Sequence[Row]) -> str:
     """What the record found, a sentence to each arm."""
     main = [row for row in rows if row.main]
     arms = grouped(main, lambda row: (row.arm, row.baseline))
-    said = {key: sentence for key, own in arms.items() if (sentence := _arm_finding(*key, own))}
+    absent = [key for key, own in arms.items() if all(r.status is Status.UNSUPPORTED for r in own)]
+    absent *= len(absent) > _MOST_ABSENT_NAMED
+    present = ((key, own) for key, own in arms.items() if key not in absent)
+    said = {key: sentence for key, own in present if (sentence := _arm_finding(*key, own))}
     order = list(said)
     if len(order) > _MOST_ARMS_NAMED:  # a fault must not be among what is left to the table
         order.sort(key=lambda key: not any(r.identity.bad or r.status.broken for r in arms[key]))
     sentences = [said[key] for key in order]
+    if not sentences and (unjudged := _too_few_runs(main)):
+        return unjudged
     if not sentences:
         alone = ", ".join(dict.fromkeys(row.arm for row in main if not row.baseline))
         if main and not any(row.baseline for row in main):
@@ -72,13 +81,23 @@ def finding(rows: Sequence[Row]) -> str:
         return "Nothing could be compared." if main else "Nothing was measured."
     rest = len(sentences) - _MOST_ARMS_NAMED
     more = [f"The table has {plural(rest, 'more arm')}."] * (rest > 0)
+    more += [f"{len(absent)} arms are unsupported."] * bool(absent)
     return " ".join(sentences[:_MOST_ARMS_NAMED] + more)
+
+
+def _too_few_runs(main: Sequence[Row]) -> str:
+    counts = [row.runs for row in main if row.baseline and row.runs]
+    if not counts or max(counts) >= MIN_RUNS:
+        return ""
+    return (
+        f"There is no verdict: it takes {MIN_RUNS} independent runs, and arms have {max(counts)}."
+    )
 
 
 def _arm_finding(arm: str, baseline: str, rows: Sequence[Row]) -> str:
     def where(count: int) -> str:
         if count == len(rows):
-            return f" in all {count} cells" if count > 1 else ""
+            return {1: "", 2: " in both cells"}.get(count, f" in all {count} cells")
         return f" in {count} of {len(rows)} cells"
 
     parts = []
@@ -112,7 +131,7 @@ def _fault(row: Row) -> str:
 
 
 def notes(rows: Sequence[Row]) -> list[str]:
-    """Why arms failed, differed or stayed undecided; one line for all the cells that share it."""
+    """Why arms failed, differed or stayed undecided; one line for all that share the reason."""
 
     def note(row: Row) -> str:
         if row.reason:
@@ -123,10 +142,12 @@ def notes(rows: Sequence[Row]) -> list[str]:
 
     lines = []
     noted = grouped((row for row in rows if row.main and note(row)), lambda r: (r.arm, note(r)))
-    for (arm, text), own in noted.items():
-        where = f" at {own[0].cell}" if own[0].cell.items else ""
-        more = f" and {plural(len(own) - 1, 'more cell')}" * (len(own) > 1)
-        lines.append(f"{'every arm' if arm == WHOLE_CELL else arm}{where}{more}, {text}")
+    alike = grouped(noted, lambda key: (key[1], tuple(row.cell for row in noted[key])))
+    for (text, cells), keys in alike.items():
+        arms = ", ".join("every arm" if arm == WHOLE_CELL else arm for arm, _ in keys)
+        where = f" at {cells[0]}" if cells[0].items else ""
+        more = f" and {plural(len(cells) - 1, 'more cell')}" * (len(cells) > 1)
+        lines.append(f"{arms}{where}{more}, {text}")
     return lines
 
 

@@ -17,7 +17,7 @@ from attnbench._declare.seeding import seed_all
 from attnbench._declare.suite import Suite
 from attnbench._model.errors import InputError, NoCuda, unknown
 from attnbench._model.metric import Metric
-from attnbench._model.outcome import WHOLE_CELL, Identity
+from attnbench._model.outcome import WHOLE_CELL, Contest, Identity
 from attnbench._model.plan import Job
 from attnbench._worker.call import OpenCall
 from attnbench._worker.outputs import to_arrays
@@ -45,6 +45,7 @@ class Listing:
     exclusive: bool
     same_path: bool
     require: Identity | None
+    contest: Contest
 
 
 class Host:
@@ -98,7 +99,9 @@ class Host:
             built = self._build(job)
         comparison = self._run.comparison = self._with_kernels(_comparison(built))
         require = Identity(comparison.require) if comparison.require else None
-        return Listing(tuple(comparison.arms), comparison.exclusive, comparison.same_path, require)
+        contest = Contest(tuple(comparison.rivals), comparison.limit)
+        names = tuple(comparison.arms)
+        return Listing(names, comparison.exclusive, comparison.same_path, require, contest)
 
     def open(self, name: str) -> Offer:
         arm = self._run.comparison.arms[name]
@@ -199,6 +202,9 @@ def _comparison(built: Any) -> Comparison:
     for name in comparison.arms:
         if not isinstance(name, str) or name.strip() in ("", WHOLE_CELL):
             raise InputError(f"{name!r} cannot name an arm; use a word")
+    for name in filter(None, (*comparison.rivals, comparison.limit)):
+        if name not in comparison.arms:
+            raise unknown("rival or limit", name, comparison.arms)
     if comparison.require not in (None, "bitwise", "ids"):
         raise InputError(f"require={comparison.require!r}: write 'bitwise' or 'ids'")
     return comparison

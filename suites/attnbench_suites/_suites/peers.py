@@ -59,4 +59,4 @@ def peers(
     for name, peer in flashinfer.peers(hnd.case).items():
         rivals[name] = attnbench.Lazy(partial(build, peer))
     arms = {"native": hnd.arm(), **rivals, "read": read_arm(hnd.case.bytes, device)}
-    return hnd.compare(arms, same_path=True)
+    return hnd.compare(arms, same_path=True, rivals=list(rivals), limit="read")

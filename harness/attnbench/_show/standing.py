@@ -1,0 +1,72 @@
+"""How a suite's own arms stand against the best of its rivals, and against its limit."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import geometric_mean
+
+from attnbench._judge.summary import by_cell, grouped, rule_for
+from attnbench._model.cell import show
+from attnbench._model.outcome import Status
+from attnbench._model.record import Record, Table
+from attnbench._model.row import Row, Speedup
+from attnbench._show.tables import split_axes
+from attnbench._show.words import interval, plural, ratio
+
+
+@dataclass(frozen=True)
+class _Standing:
+    row: Row
+    rival: str
+    over_rival: Speedup | None
+    over_limit: Speedup | None
+
+
+def standing_table(record: Record, rows: Sequence[Row]) -> Table:
+    """Empty unless the suite names rivals. A rival with a wrong output does not count."""
+    standings = list(_standings(record, rows)) if record.meta.contest.rivals else []
+    axes, _ = split_axes([standing.row for standing in standings])
+    body = tuple(
+        (
+            *(show(s.row.cell.values.get(axis, "")) for axis in axes),
+            *(s.row.arm, s.rival, interval(s.over_rival), interval(s.over_limit)),
+        )
+        for s in standings
+    )
+    limit = record.meta.contest.limit or "the limit"
+    columns = (*axes, "arm", "best rival", "vs best rival", f"vs {limit}")
+    means = (_means(arm, own, limit) for arm, own in grouped(standings, _arm).items())
+    return Table("Standing", columns, body, " ".join(filter(None, means)))
+
+
+def _standings(record: Record, rows: Sequence[Row]) -> Iterator[_Standing]:
+    meta, runs = record.meta, by_cell(record)
+    rivals, limit = meta.contest.rivals, meta.contest.limit
+    sound = (r for r in rows if r.main and r.status is Status.OK and not r.identity.bad)
+    for cell, heads in grouped(sound, lambda row: row.cell).items():
+        arms = runs[cell]
+        rule = rule_for(arms, meta.plan, meta.interleaved)
+        for row in heads:
+            if row.metric is None or row.arm.partition("@")[0] in (*rivals, limit):
+                continue
+            over = {
+                other.arm: speedup
+                for other in heads
+                if other.arm in (*rivals, limit)
+                and (speedup := rule.compare(arms[row.arm], arms[other.arm], row.metric.name))
+            }
+            best = min(over.keys() - {limit}, key=lambda a: (over[a].estimate, a), default="")
+            yield _Standing(row, best, over.get(best), over.get(limit))
+
+
+def _arm(standing: _Standing) -> str:
+    return standing.row.arm
+
+
+def _means(arm: str, own: Sequence[_Standing], limit: str) -> str:
+    sides = {"the best rival": [s.over_rival for s in own], limit: [s.over_limit for s in own]}
+    parts = [
+        f"{ratio(geometric_mean(found))}× the speed of {name} over {plural(len(found), 'cell')}"
+        for name, speedups in sides.items()
+        if (found := [speedup.estimate for speedup in speedups if speedup])
+    ]
+    return f"As a geometric mean, {arm} has {', and '.join(parts)}." if parts else ""

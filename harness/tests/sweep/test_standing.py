@@ -1,0 +1,45 @@
+"""An arm against the best of its rivals and against a limit, and the words for many arms."""
+
+from attnbench._record.read import read_record
+from attnbench._show.words import ratio
+
+SUITE = """
+def absent():
+    raise attnbench.Unsupported("not installed")
+
+@attnbench.suite(n=[1, 2])
+def race(n):
+    times = {"ours": 4.0, "a": 2.0 if n == 1 else 64.0, "b": 32.0, "read": 1.0}
+    arms = {name: taking(ms, ids=[1]) for name, ms in times.items()}
+    arms["cheat"] = taking(0.5, ids=[2])
+    arms |= {name: attnbench.Lazy(absent) for name in "xyz"}
+    return attnbench.Comparison(arms, rivals=["a", "b", "cheat", *"xyz"], limit="read")
+"""
+MEANS = "ours has 2.00× the speed of the best rival over 2 cells, and 0.25× the speed of read"
+
+
+def test_the_best_sound_rival_counts_in_each_cell(user):
+    ran = user.run(SUITE)
+    page = (ran.folder / "record.md").read_text(encoding="utf-8")
+    assert MEANS in page
+    assert "| 1 | ours | a | 0.50× [0.50, 0.50] | 0.25× [0.25, 0.25] |" in page
+    assert "| 2 | ours | b | 8.00× [8.00, 8.00] | 0.25× [0.25, 0.25] |" in page
+    assert "3 arms are unsupported." in ran.out
+    assert "x, y, z at n=1 and 1 more cell, unsupported: not installed" in ran.out
+    assert read_record(ran.folder).meta.contest.limit == "read"
+
+
+def test_merged_shards_keep_the_rivals(user):
+    user.write("suite.py", SUITE)
+    for index in "12":
+        user.type("run", "suite.py", "--runs", "3", "--shard", f"{index}/2", "--out", index)
+    assert MEANS in user.type("merge", "1", "2", "--out", "record").out
+
+
+def test_a_rival_that_is_no_arm_is_named(user):
+    ran = user.run(SUITE.replace('limit="read"', 'limit="raed"'))
+    assert (ran.status, "raed" in ran.err) == (2, True)
+
+
+def test_a_small_ratio_keeps_its_digits():
+    assert [ratio(x) for x in (0.0312, 0.25, 1.004, 250)] == ["0.0312", "0.25", "1.004", "250"]
