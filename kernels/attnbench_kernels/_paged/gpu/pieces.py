@@ -55,28 +55,18 @@ def load_rows(
     OPERAND: tl.constexpr,
 ) -> tl.tuple:
     """Rows that are not live, and may be NaN, are never read and come out as zeros."""
-    # The two scale blocks of a 128-byte row are fetched as one: a line asked for in halves is slow.
-    JOINED: tl.constexpr = 2 if PACKED == 2 and DIM == 128 and len(CHUNKS) == 2 else 1
     found = ()
-    for c in tl.static_range(0, len(CHUNKS), JOINED):
-        words = CHUNKS[c][0] // PACKED + tl.arange(0, JOINED * CHUNKS[c][1] // PACKED)
+    for c in tl.static_range(len(CHUNKS)):
+        words = CHUNKS[c][0] // PACKED + tl.arange(0, CHUNKS[c][1] // PACKED)
         mask = live[:, None]
-        if CHUNKS[c][0] + JOINED * CHUNKS[c][1] > DIM:
+        if CHUNKS[c][0] + CHUNKS[c][1] > DIM:
             mask &= words[None, :] < DIM // PACKED
         tile = tl.load(rows[:, None] + words[None, :], mask, 0)
-        chunks = _halves(tile) if JOINED == 2 else (tile,)
-        for i in tl.static_range(JOINED):
-            if PACKED == 2:
-                found += (_widened(chunks[i], 0).to(OPERAND), _widened(chunks[i], 1).to(OPERAND))
-            else:
-                found += (chunks[i].to(OPERAND),)
+        if PACKED == 2:
+            found += (_widened(tile, 0).to(OPERAND), _widened(tile, 1).to(OPERAND))
+        else:
+            found += (tile.to(OPERAND),)
     return found
-
-
-@triton.jit
-def _halves(tile: tl.tensor) -> tl.tuple:
-    stacked = tl.reshape(tile, [tile.shape[0], 2, tile.shape[1] // 2])
-    return tl.split(tl.permute(stacked, (0, 2, 1)))
 
 
 @triton.jit
