@@ -13,7 +13,7 @@ from attnbench._report.catalogue import Entry, Suite
 from attnbench._report.contrasts import rival_table, width_table, without
 from attnbench._show.standing import standing_table
 from attnbench._show.tables import detail_table, split_axes, verdict_table
-from attnbench._show.words import conditions, finding, notes, ratio
+from attnbench._show.words import conditions, finding, notes, paths, ratio
 
 MOST_ROWS = 400  # of a table; GitHub stops rendering a page at about half a megabyte
 
@@ -155,8 +155,7 @@ def _identities(heads: Sequence[Row]) -> Table:
     for arm, rows in grouped((row for row in heads if row.runs), lambda row: row.arm).items():
         found = Counter(r.identity for r in rows if r.baseline or r.identity != Identity.UNCHECKED)
         levels = ", ".join(f"{level} ({count})" for level, count in found.items())
-        paths = " | ".join(dict.fromkeys(row.path for row in rows if row.path))
-        body.append((arm, levels or "baseline", paths))
+        body.append((arm, levels or "baseline", paths(rows)))
     return Table("Identity", ("arm", "identity", "path"), tuple(body))
 
 

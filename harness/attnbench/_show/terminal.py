@@ -8,12 +8,13 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
+from attnbench._judge.summary import grouped
 from attnbench._model.plan import LOOKS, Plan
 from attnbench._model.record import Record, Table
 from attnbench._model.row import Row
 from attnbench._show.standing import standing_table
 from attnbench._show.tables import detail_table, verdict_table
-from attnbench._show.words import finding, notes, number, plural
+from attnbench._show.words import finding, notes, number, paths, plural
 
 _STYLES = {
     **dict.fromkeys(("faster", "bitwise", "ids"), "green"),
@@ -114,11 +115,8 @@ def _without_paths(table: Table) -> Table:
 
 
 def _paths(rows: Sequence[Row]) -> list[str]:
-    paths: dict[str, dict[str, None]] = {}
-    for row in rows:
-        if row.path:
-            paths.setdefault(row.arm, {})[row.path] = None
-    return [f"{arm} ran {' | '.join(own)}" for arm, own in paths.items()]
+    by_arm = grouped((row for row in rows if row.path), lambda row: row.arm)
+    return [f"{arm} ran {paths(own)}" for arm, own in by_arm.items()]
 
 
 def print_plan(plan: Plan, devices: Sequence[str]) -> None:

@@ -60,6 +60,11 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def paths(rows: Sequence[Row]) -> str:
+    """Each path once. A row whose runs took several already names them all."""
+    return " | ".join(dict.fromkeys(p for row in rows for p in row.path.split(" | ") if p))
+
+
 def finding(rows: Sequence[Row]) -> str:
     """What the record found, a sentence to each arm."""
     main = [row for row in rows if row.main]

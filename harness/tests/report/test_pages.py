@@ -155,3 +155,12 @@ def test_an_unchecked_arm_does_not_hide_that_the_others_agree(record, report, pa
     record("r", {"old": 9, "new": 3, "read": {TIME: 2, "identity": Identity.UNCHECKED}})
     report("results")
     assert "| close, partly unchecked |" in page("README.md")
+
+
+def test_an_arm_names_each_of_its_paths_once(record, report, tmp_path):
+    def mixed(n):
+        return {TIME: 50, "path": "copy | direct" if n == 1 else "direct"}
+
+    report(record("one", {"old": 100, "new": mixed}, [{"n": 1}, {"n": 2}]), "--out", "technical")
+    (english,) = (tmp_path / "technical").glob("*.en.md")
+    assert "| new | close (2) | copy \\| direct |" in english.read_text(encoding="utf-8")
