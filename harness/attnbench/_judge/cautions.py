@@ -25,12 +25,16 @@ _MODE_RUNS, _MODE_SHARE, _MODE_GAP, _MODE_CLEARANCE = 10, 0.15, 0.05, 4.0
 def from_runs(record: Record, rows: Sequence[Row]) -> list[Caution]:
     cells = by_cell(record)
     found = []
+    modes: dict[str, Caution] = {}  # by arm: its first such cell gives the figures
     for row in rows:
         if row.metric == OF_READ_RATE and (row.median or 0) > _IMPOSSIBLE:
             detail = f"{row.arm} moves its declared bytes faster than the device reads"
             found.append((row.cell, Caution(Concern.ABOVE_HARDWARE, detail)))
         if row.main and row.metric:
-            found += [(row.cell, caution) for caution in _of_arm(row, cells[row.cell])]
+            for caution in _of_arm(row, cells[row.cell]):
+                if caution.concern is Concern.TWO_MODES:
+                    caution = modes.setdefault(row.arm, caution)
+                found.append((row.cell, caution))
     return merged(found)
 
 
@@ -60,8 +64,10 @@ def _of_arm(row: Row, arms: dict[str, list[ArmRun]]) -> Iterator[Caution]:
             detail = f"{row.arm}'s {readings[0].metric.name} still {way} from lap to lap"
             yield Caution(Concern.TREND, detail)
     if modes := two_modes([reading.value for reading in readings]):
-        shares = " and ".join(f"{share:.0%} near {value:.4g}" for value, share in modes)
-        yield Caution(Concern.TWO_MODES, f"{row.arm}'s runs fall in two groups, {shares},")
+        unit = readings[0].metric.unit
+        shares = " and ".join(f"{n:.0%} near {value:.4g} {unit}".strip() for value, n in modes)
+        detail = f"{row.arm}'s runs fall in two groups, such as {shares},"
+        yield Caution(Concern.TWO_MODES, detail)
 
 
 def two_modes(values: Sequence[float]) -> list[tuple[float, float]]:

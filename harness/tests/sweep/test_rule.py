@@ -6,14 +6,16 @@ import random
 import pytest
 from scipy import stats
 
-from attnbench._judge.cautions import two_modes
+from attnbench._judge.cautions import from_runs, two_modes
 from attnbench._judge.interval import count_to_narrow, paired, unpaired
 from attnbench._judge.laps import reduce
 from attnbench._judge.rule import Rule
+from attnbench._judge.summary import summarize
 from attnbench._model.cell import Cell
 from attnbench._model.metric import TIME, Metric
-from attnbench._model.outcome import ArmRun
+from attnbench._model.outcome import ArmRun, Reading
 from attnbench._model.plan import Plan
+from attnbench._model.record import Meta, Record
 
 RATE = Metric("decode", "tok/s", "higher")
 RULE = Rule(margin=0.02, error=0.025)
@@ -91,6 +93,18 @@ def test_two_modes_are_flagged_with_their_shares_and_one_is_not():
     assert two_modes(one) == []
     modes = two_modes([value * (1.25 if index < 6 else 1) for index, value in enumerate(one)])
     assert modes == [(pytest.approx(100, rel=0.01), 0.7), (pytest.approx(125, rel=0.01), 0.3)]
+
+
+def test_an_arm_with_two_modes_in_many_cells_is_warned_of_once():
+    cells = tuple(Cell.of({"n": n}) for n in (1, 2, 3))
+    measured = tuple(
+        ArmRun(cell, run, "a", "", readings=(Reading(TIME, n * (100 + 50 * (run % 2))),))
+        for n, cell in enumerate(cells, 1)
+        for run in range(1, 11)
+    )
+    record = Record(Meta(Plan("s", cells, runs=10)), measured)
+    (warning,) = from_runs(record, summarize(record))
+    assert warning.detail.endswith("50% near 150 us, at n=1 and in 2 more cells")
 
 
 def test_the_runs_needed_allow_for_the_quantile_shrinking_too():
