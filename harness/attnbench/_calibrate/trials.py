@@ -20,7 +20,7 @@ from attnbench._worker.host import Target
 
 _MODULE = "attnbench._calibrate.workload"
 _PLAN = Plan("calibrate", ())
-_SIZING_RUNS, _SIZING_STEPS, _NEAR_ENOUGH = 20, 6, 0.04
+_SIZING_RUNS, _SIZING_STEPS, _SIZING_ERROR, _NEAR_ENOUGH = 20, 8, 0.002, 0.1
 _SECONDS_A_TRIAL = 4.0  # the most, for one that stays undecided
 
 
@@ -57,25 +57,40 @@ def side_stage(device: Device, limits: Limits) -> Iterator[PythonStage]:
 
 def slowdown(stage: PythonStage, extra: float, runs: int) -> Interval:
     """How much more time this much extra work takes, as a share, with a 95% interval."""
+    return _share(_log_ratios(stage, extra, runs), 0.025)
+
+
+def size(stage: PythonStage, target: float) -> float:
+    """The share of extra work that takes about `target` more time.
+
+    On a noisy host a few runs say little, so a guess stands, and gathers more runs, until they
+    show that it is off.
+    """
+    extra = target
+    logs: list[float] = []
+    for _ in range(_SIZING_STEPS):
+        logs += _log_ratios(stage, extra, _SIZING_RUNS)
+        took = _share(logs, _SIZING_ERROR)
+        if max(target - took.low, took.high - target) < _NEAR_ENOUGH * target:
+            break
+        if not took.low <= target <= took.high:
+            extra = round(extra * min(max(target / max(took.centre, 1e-6), 0.6), 1.6), 4)
+            logs = []
+    return extra
+
+
+def _log_ratios(stage: PythonStage, extra: float, runs: int) -> list[float]:
     logs = []
     for run in range(1, runs + 1):
         arm = run_job(stage, _PLAN, Job(Cell.of({"extra": extra}), run, run)).arms[-1]
         if not arm.readings or arm.readings[0].paired is None:
             raise InputError(f"the calibration's workload cannot run here: {arm.reason}")
         logs.append(arm.readings[0].paired)
-    return Interval(*map(math.expm1, paired(logs, 0.025)))
+    return logs
 
 
-def size(stage: PythonStage, target: float) -> float:
-    """The share of extra work that takes about `target` more time."""
-    extra, tried = target, {}
-    for _ in range(_SIZING_STEPS):
-        took = slowdown(stage, extra, _SIZING_RUNS).centre
-        tried[extra] = abs(took / target - 1)
-        if tried[extra] < _NEAR_ENOUGH:
-            break
-        extra = round(extra * min(max(target / max(took, 1e-6), 0.6), 1.6), 4)
-    return min(tried, key=tried.__getitem__)
+def _share(logs: Sequence[float], error: float) -> Interval:
+    return Interval(*map(math.expm1, paired(logs, error)))
 
 
 def usual_timings(stage: PythonStage, work: Sequence[tuple[float, float]]) -> list[list[Any]]:

@@ -56,7 +56,7 @@ def calibrate(
         seconds = {cell: sum(job.seconds for job in own) for cell, own in jobs.items()}
         print("timing the same trials the usual way", file=sys.stderr)
         with side_stage(device, limits) as stage:
-            apart = slowdown(stage, extra, _RUNS_APART)
+            apart = slowdown(stage, extra, max(_RUNS_APART, 2 * trials))
             usual = usual_timings(
                 stage, [(float(c.values["extra"]), s) for c, s in seconds.items()]
             )
