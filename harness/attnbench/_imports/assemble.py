@@ -80,8 +80,7 @@ def _ratios(record: Record) -> tuple[Table, ...]:
             continue
         if row.metric.better and row.median and base.median:
             gain = (row.median / base.median) ** (1 if row.metric.better == "higher" else -1)
-            values = (show(row.cell.values.get(axis, "")) for axis in axes)
-            rows.append((*values, row.arm, f"{ratio(gain)}×"))
+            rows.append((*row.cell.shown(axes), row.arm, f"{ratio(gain)}×"))
     note = "above 1 is better than the baseline; too few runs for an interval or a verdict"
     return (Table("Ratio of medians", (*axes, "arm", "ratio"), tuple(rows), note),) if rows else ()
 

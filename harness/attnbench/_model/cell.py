@@ -27,6 +27,11 @@ class Cell:
     def values(self) -> dict[str, Value]:
         return dict(self.items)
 
+    def shown(self, axes: Sequence[str]) -> list[str]:
+        """Its values on these axes, for a table; empty on one that it lacks."""
+        values = self.values
+        return [show(values.get(axis, "")) for axis in axes]
+
     def __str__(self) -> str:
         return " ".join(f"{name}={show(value)}" for name, value in self.items) or "(no axes)"
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from attnbench._judge.summary import grouped
-from attnbench._model.cell import Value, show
+from attnbench._model.cell import Value
 from attnbench._model.errors import InputError
 from attnbench._model.record import Table
 from attnbench._profile.timeline import Pass, Range, Timeline, busy
@@ -47,7 +47,7 @@ def tabulate(
     on_gpu = any(p.timeline.kernels for p in passes)
     totals, parts, notes = [], [], []
     for p in passes:
-        label = (*(show(p.cell.values.get(name, "")) for name in axes), p.arm)
+        label = (*p.cell.shown(axes), p.arm)
         marked = [r for r in p.timeline.ranges if patterns.round.search(r.name)]
         rounds = _outermost(marked) or ([p.whole] if p.whole else [])
         if p.failure or not rounds:

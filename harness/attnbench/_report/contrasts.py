@@ -65,7 +65,7 @@ def width_table(heads: Sequence[Row], axes: Sequence[str], margin: float) -> Tab
                 width, *ties = (show(row.cell.values[WIDTH]) for row in (best.row, *best.ties))
                 unit = best.row.metric.unit.replace("us", "µs") if best.row.metric else ""
                 figures = (f"{spread(best.row)} {unit}", _judged(best.row.speedup))
-                body.append((*_labels(rest, others), arm, width, ", ".join(ties), *figures))
+                body.append((*rest.shown(others), arm, width, ", ".join(ties), *figures))
     columns = (*others, "arm", "best width", "ties with", "result", "speedup")
     return Table("Best width", columns, tuple(body))
 
@@ -81,7 +81,7 @@ def rival_table(judged: JudgedRecord, cells: Sequence[Cell], axes: Sequence[str]
         for arm in arms:
             others = (judged.cells[cell].get(name) for name in names)
             figures = [_judged(_against(rule, arm, other)) for other in others]
-            body += [(*_labels(cell, axes), arm.name, *figures)] * any(figures)
+            body += [(*cell.shown(axes), arm.name, *figures)] * any(figures)
     return Table("Arm against arm", (*axes, "arm", *(f"vs {n}" for n in names)), tuple(body))
 
 
@@ -101,8 +101,3 @@ def _against(rule: Rule, arm: JudgedArm, other: JudgedArm | None) -> Speedup | N
 
 def _judged(speedup: Speedup | None) -> str:
     return f"{interval(speedup)}, {speedup.verdict}" if speedup else ""
-
-
-def _labels(cell: Cell, axes: Sequence[str]) -> list[str]:
-    values = cell.values
-    return [show(values.get(axis, "")) for axis in axes]

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 
 from attnbench._judge.summary import by_cell, grouped, rule_for
-from attnbench._model.cell import show
 from attnbench._model.outcome import Status
 from attnbench._model.record import Record, Table
 from attnbench._model.row import Row, Speedup
@@ -27,7 +26,7 @@ def standing_table(record: Record, rows: Sequence[Row]) -> Table:
     axes, _ = split_axes([standing.row for standing in standings])
     body = tuple(
         (
-            *(show(s.row.cell.values.get(axis, "")) for axis in axes),
+            *s.row.cell.shown(axes),
             *(s.row.arm, s.rival, interval(s.over_rival), interval(s.over_limit)),
         )
         for s in standings

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from attnbench._judge.summary import grouped
-from attnbench._model.cell import Cell, show
+from attnbench._model.cell import Cell
 from attnbench._model.metric import Metric
 from attnbench._model.outcome import Identity, Status
 from attnbench._model.record import Table
@@ -56,5 +56,4 @@ def detail_table(rows: Sequence[Row]) -> Table:
 
 
 def _labels(row: Row, axes: Sequence[str]) -> list[str]:
-    values = row.cell.values
-    return [*(show(values.get(name, "")) for name in axes), row.arm]
+    return [*row.cell.shown(axes), row.arm]
