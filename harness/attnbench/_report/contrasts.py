@@ -9,6 +9,7 @@ from attnbench._judge.summary import grouped
 from attnbench._model.cell import Cell, show
 from attnbench._model.record import Table
 from attnbench._model.row import Row, Speedup
+from attnbench._show.tables import unit_of
 from attnbench._show.words import interval, spread
 
 CONTEXT, WIDTH = "context", "width"
@@ -63,7 +64,7 @@ def width_table(heads: Sequence[Row], axes: Sequence[str], margin: float) -> Tab
         for arm, own in grouped(rows, lambda row: row.arm).items():
             if best := best_width(own, margin):
                 width, *ties = (show(row.cell.values[WIDTH]) for row in (best.row, *best.ties))
-                unit = best.row.metric.unit.replace("us", "µs") if best.row.metric else ""
+                unit = unit_of(best.row.metric) if best.row.metric else ""
                 figures = (f"{spread(best.row)} {unit}", _judged(best.row.speedup))
                 body.append((*rest.shown(others), arm, width, ", ".join(ties), *figures))
     columns = (*others, "arm", "best width", "ties with", "result", "speedup")

@@ -11,9 +11,12 @@ from attnbench._model.row import Row
 from attnbench._show.words import interval, number, spread
 
 
+def unit_of(metric: Metric) -> str:
+    return "µs" if metric.unit == "us" else metric.unit
+
+
 def heading(metric: Metric) -> str:
-    unit = "µs" if metric.unit == "us" else metric.unit
-    return f"{metric.name} ({unit})" if unit else metric.name
+    return f"{metric.name} ({unit_of(metric)})" if metric.unit else metric.name
 
 
 def split_axes(rows: Sequence[Row]) -> tuple[list[str], Cell]:

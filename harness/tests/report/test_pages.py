@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 
 from attnbench import InputError
 from attnbench._model.caution import Caution, Concern
-from attnbench._model.metric import TIME
+from attnbench._model.metric import TIME, Metric
 from attnbench._model.outcome import Identity, Status
 from attnbench._model.record import Table
 from attnbench._report import account
@@ -67,6 +67,13 @@ def test_the_best_width_is_named_with_its_ties_and_arms_meet_each_other(record, 
     report("results")
     assert "| fused | 8 | 4 | 50 (49.9 to 50.1) µs | 2.00×" in page("demo.md")
     assert re.search(r"\| 8 \| fused \| 1.60× \[.*\], faster \|  \|", page("demo.md"))
+
+
+def test_the_best_width_keeps_a_users_unit(record, report, page):
+    rate = Metric("rate", "flushes/s", "higher")
+    record("r", {"old": {rate: 10}, "new": {rate: 20}}, [{"width": 1}, {"width": 2}])
+    report("results")
+    assert ") flushes/s | 2.00×" in page("demo.md")
 
 
 def test_a_wrong_arm_wins_nothing(record, report, page):
