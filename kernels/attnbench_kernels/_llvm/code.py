@@ -13,7 +13,7 @@ from typing import Any
 
 from llvmlite import ir
 
-BIT, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32 = ir.HalfType(), ir.FloatType()
 ADDRESS = ir.PointerType()
 FUNCTION = "kernel"
