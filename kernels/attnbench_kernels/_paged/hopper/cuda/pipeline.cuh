@@ -31,7 +31,8 @@ struct Cursor {
     ring.empty[stage].arrive();
     advance();
   }
-  // The same for a whole warp, which counts as so many readers.
+  // The same for a whole warp, which counts as so many readers. It is for stages that only `wgmma`
+  // reads, since racecheck takes a thread's own reads as ordered only if that thread arrives.
   INLINE void release_for_warp(int readers = 1) {
     __syncwarp();
     ring.empty[stage].arrive_if(lane() == 0, readers);

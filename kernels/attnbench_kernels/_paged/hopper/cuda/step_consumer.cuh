@@ -61,7 +61,7 @@ class Consumer {
       UNROLL for (int s = 0; s < QK_STEPS; ++s) {
         queries[s] = ldmatrix(shared_address(shared.q) + (own ^ s % 4 * 32) + s / 4 * ATOM);
       }
-      q.release_for_warp();
+      q.release();
     }
   }
 
@@ -164,7 +164,7 @@ class Consumer {
     wgmma_wait<FIRST ? 0 : 1>();
     scores.pin();
     if (FIRST) k.release_for_warp(readers());
-    if (!Q_IN_REGISTERS && last) q.release_for_warp();
+    if (!Q_IN_REGISTERS && last) q.release();
     UNROLL for (int i = 0; CAPPED && i < KEYS / 2; ++i) {
       scores.x[i] = score_of(a, scores.x[i], score_scale);
     }
@@ -240,12 +240,12 @@ class Consumer {
       if (alone && group == 1) {
         // Its next queries arrive after all of this item's tiles, so it cannot lap the rings.
         q.await_full();
-        q.release_for_warp();
+        q.release();
         k.skip(tiles), v.skip(tiles);
       } else {
         attend(item, tiles);
       }
-      items.release_for_warp();
+      items.release();
     }
     if (group == 0) await_signal(TURNS);
   }

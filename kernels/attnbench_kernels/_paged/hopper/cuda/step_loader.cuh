@@ -116,7 +116,7 @@ class Loader {
       const int tiles = uniform(shared.items[items.stage].tiles);
       if (!tiles) break;
       copy_item(shared.items[items.stage], tiles, scheduler);
-      items.release_for_warp();
+      items.release();
     }
     await_copies();
     if (FP8) widener.finish();

@@ -20,8 +20,8 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // Each ring has a warp of its own, since a warp initialises barriers one by one.
 INLINE void prepare_rings(Shared& shared) {
-  if (threadIdx.x / 32 == 0) shared.item_ring.init(1, CONSUMER_WARPS + WARPGROUP / 32);
-  if (threadIdx.x / 32 == 1) shared.q_ring.init(WARPGROUP, CONSUMER_WARPS);
+  if (threadIdx.x / 32 == 0) shared.item_ring.init(1, 3 * WARPGROUP);
+  if (threadIdx.x / 32 == 1) shared.q_ring.init(WARPGROUP, 2 * WARPGROUP);
   if (threadIdx.x / 32 == 2) shared.k_ring.init(WARPGROUP, CONSUMER_WARPS);
   if (threadIdx.x / 32 == 3) shared.v_ring.init(WARPGROUP, CONSUMER_WARPS);
   __syncthreads();
