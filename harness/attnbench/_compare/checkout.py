@@ -50,10 +50,13 @@ def lay_out(
     nested = other.relative_to(work) if other.is_relative_to(work) else None
     names |= {name for name in _sources(work) if nested not in name.parents}
     changed = frozenset(name for name in names if _differs(work / name, other / name))
-    copied = _share(work, shared, base)
+    matching = _matching(work, shared)
+    copied = _share(work, matching, base)
+    # Both trees run this tree's suite in any case. Sharing it says that this is meant.
+    changed -= {name for name in matching if work / name == Path(suite.target.location).resolve()}
     if build:
         _copy_tree(work, ours := scratch / "ours")
-        _share(work, shared, ours)
+        _share(work, matching, ours)
         _build(build, ours, "this tree")
         _build(build, base, label)
     changes = Changes(work, base, changed - copied, copied)
@@ -135,8 +138,7 @@ def _copy_tree(tree: Path, into: Path) -> None:
             _copy(tree / name, into / name, follow_symlinks=False)
 
 
-def _share(work: Path, patterns: Sequence[str], into: Path) -> frozenset[Path]:
-    """Copy files of the work tree into another that lacks them, and give their names."""
+def _matching(work: Path, patterns: Sequence[str]) -> set[Path]:
     names = set()
     for pattern in patterns:
         inside = pattern and not Path(pattern).is_absolute() and ".." not in Path(pattern).parts
@@ -144,6 +146,11 @@ def _share(work: Path, patterns: Sequence[str], into: Path) -> frozenset[Path]:
             raise InputError(f"--share {pattern}: nothing under the tree's root matches")
         files = (file for path in found for file in (path, *path.rglob("*")) if file.is_file())
         names |= {file.relative_to(work) for file in files}
+    return names
+
+
+def _share(work: Path, names: set[Path], into: Path) -> frozenset[Path]:
+    """Copy files of the work tree into another that lacks them, and give their names."""
     lacking = frozenset(name for name in names if not (into / name).exists())
     for name in lacking:
         _copy(work / name, into / name, follow_symlinks=True)

@@ -165,8 +165,15 @@ class TwoTreeRunner:
                 "imports, and name that module's folder with --path if an installed copy shadows it"
             )
         digests = {digest for _, digest in ours.files.values()}
-        borrowed = self._borrowed(theirs)
-        if borrowed and all(digest in digests for _, digest in own.values()):
+        unchanged = all(digest in digests for _, digest in own.values())
+        if unchanged and ours.suite_edit:
+            raise InputError(
+                f"both sides ran the same code: the change at {ours.suite_edit} is in the suite's "
+                "own file, which always comes from this tree. Move the code under test to a "
+                "module that the suite imports. If only the suite was meant to change, say so "
+                f"with --share {ours.suite_edit.rpartition(':')[0]}"
+            )
+        if unchanged and (borrowed := self._borrowed(theirs)):
             raise InputError(
                 f"both sides ran the same code: {trees.label} has no version of {borrowed[0]} to "
                 "import, and nothing else that the suite imports has changed. If that file is "

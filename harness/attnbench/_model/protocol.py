@@ -155,6 +155,7 @@ class Provenance:
     details: Mapping[str, Value] = field(default_factory=dict)  # of the device
     read_rate: float | None = None  # GB/s
     scratch: str = ""  # holds the copies of trees, which each invocation makes afresh
+    suite_edit: str = ""  # FILE:LINE of timed code in the suite's file that the other tree lacks
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ from attnbench._worker.checks.settings import ArmSettings, instruments_guarded, 
 from attnbench._worker.failures import failure_of
 from attnbench._worker.interpreter import interpret_triton
 from attnbench._worker.sources import Imports
+from attnbench._worker.suite_edits import edited_line
 from attnbench._worker.trees import Redirect
 
 
@@ -60,6 +61,7 @@ class Host:
         self._notes: dict[Any, CellNotes] = {}  # by cell
         self._settings = ArmSettings()
         self._read_rate: float | None = None
+        self._suite_edit = ""
         self._spacer: object = None  # shifts where a run's allocations fall
         self._drop_run()
 
@@ -77,6 +79,7 @@ class Host:
     def load(self, target: Target, device: str, probe: bool) -> None:
         """`probe` checks that torch can use the GPU; a cluster's login node has none to check."""
         self._device, self._notes, self._settings = device, {}, ArmSettings()
+        self._target = target
         if target.suite:
             self._suite, self._question = target.suite, target.suite.function.__doc__ or ""
             return
@@ -143,6 +146,7 @@ class Host:
     def open(self, name: str) -> Capabilities:
         with self._settings.of(name):
             arm = self._built(name)
+            self._suite_edit = self._suite_edit or self._edit_in(arm)
             if isinstance(arm, Workload):
                 self._open[name] = OpenWorkload(name, arm, self._run)
             else:
@@ -188,7 +192,8 @@ class Host:
             gc.collect()
 
     def provenance(self) -> Provenance:
-        return replace(self._imports.provenance(), read_rate=self._read_rate)
+        found = self._imports.provenance()
+        return replace(found, read_rate=self._read_rate, suite_edit=self._suite_edit)
 
     def synchronize(self) -> None:
         if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
@@ -234,6 +239,15 @@ class Host:
                 "Return something to call, such as lambda: f(x), not its result"
             )
         return Call(arm)
+
+    def _edit_in(self, arm: Call | Workload) -> str:
+        redirect = self._target.redirect
+        if not redirect or not (file := redirect.edited(self._target.location)):
+            return ""
+        timed = arm.run if isinstance(arm, Workload) else (arm.function, arm.inputs)
+        versions = redirect.changes.work / file, redirect.changes.base / file
+        line = edited_line(timed, self._suite.function.__module__, *versions)
+        return f"{file}:{line}" if line else ""
 
     def _with_kernels(self, comparison: Comparison, named: Sequence[str]) -> Comparison:
         """Adds the users' kernels, and the optional arms that are named. A kernel hides one."""

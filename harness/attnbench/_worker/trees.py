@@ -39,6 +39,11 @@ class Redirect:
                 return path.relative_to(root)
         return None
 
+    def edited(self, suite: str) -> Path | None:
+        """The suite's path within the trees, if the other tree has another version of its file."""
+        path = self.relative(Path(suite)) if suite.endswith(".py") else None
+        return path if path in self.changes.paths and self.changes.in_base(path) else None
+
     def function(self, target: str) -> str:
         """This tree's version of FILE.py:FUNCTION."""
         file, _, name = target.rpartition(":")

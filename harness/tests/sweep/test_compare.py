@@ -93,6 +93,57 @@ def test_a_suite_that_takes_nothing_from_the_other_tree_is_refused(repository):
     assert "imported nothing from main" in ran.err
 
 
+INLINE = """
+import functools
+from engine import cost
+SCALE = 1.0
+
+@functools.cache
+def kernel():
+    return SCALE * cost.MS
+
+def answer():
+    return 1.0
+
+@attnbench.suite(n=[1])
+def inline(n):
+    return attnbench.Comparison({"a": lambda: kernel() * n}, reference=answer)
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line"),
+    [
+        ("SCALE * cost.MS", "cost.MS * SCALE", "@functools.cache"),
+        ("SCALE = 1.0", "SCALE = 1", "SCALE = 1"),
+        ("kernel() * n", "n * kernel()", "n * kernel()"),
+        ("n=[1]", "n=[1.0]", None),
+        ("return 1.0", "return 2 / 2", None),
+        ("def kernel():", "def kernel():  # the code under test", None),
+    ],
+)
+def test_timed_code_that_changed_in_the_suites_own_file_is_refused(repository, old, new, line):
+    repository.write("bench.py", INLINE)
+    git(repository, "commit", "-qam", "Put the kernel in the suite")
+    repository.write("bench.py", INLINE.replace(old, new))
+    ran = compare(repository, "--rev", "main", "--no-explain")
+    assert (ran.status == 2) == bool(line)
+    if line:
+        lines = (repository.folder / "bench.py").read_text().splitlines()
+        number = next(n for n, text in enumerate(lines, 1) if line in text)
+        assert f"the change at bench.py:{number} is in the suite's own file" in ran.err
+
+
+def test_a_suite_may_change_with_its_engine_or_when_it_is_shared(repository):
+    repository.write("bench.py", INLINE)
+    git(repository, "commit", "-qam", "Put the kernel in the suite")
+    repository.write("bench.py", INLINE.replace("SCALE = 1.0", "SCALE = 1"))
+    assert compare(repository, "--rev", "main", "--no-explain", "--share", "bench.py").status == 0
+    shutil.rmtree(repository.folder / "record")
+    engine(repository, "2 / 2")
+    assert compare(repository, "--rev", "main", "--no-explain").status == 0
+
+
 def test_an_unknown_revision_is_named(repository):
     assert "--rev mian: no such commit" in compare(repository, "--rev", "mian").err
 

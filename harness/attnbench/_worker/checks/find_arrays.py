@@ -53,10 +53,17 @@ def held_arrays(roots: Iterable[Any], modules: Collection[str], attributes: bool
     return HeldArrays(direct, walk.arrays(walk.set_aside, direct=False), variables)
 
 
+def held_functions(root: Any, module: str) -> list[FunctionType]:
+    """The functions that the same walk meets. `module` holds the suite's own code."""
+    walk = _Walk([module])
+    walk.arrays([root], direct=False)
+    return [value for value in walk.seen.values() if type(value) is FunctionType]
+
+
 class _Walk:
     def __init__(self, modules: Collection[str]) -> None:
         self._modules = modules
-        self._seen: dict[int, Any] = {}  # The values keep their ids from being used again.
+        self.seen: dict[int, Any] = {}  # The values keep their ids from being used again.
         self._views: set[tuple[Any, ...]] = set()
         self.names: set[str] = set()  # the globals and attributes that the code met so far uses
         self._objects: list[Any] = []
@@ -66,12 +73,12 @@ class _Walk:
         self.indirect_names: set[str] = set()
 
     def arrays(self, roots: Iterable[Any], direct: bool) -> list[Any]:
-        found, queue, most = [], deque(roots), len(self._seen) + _MOST_OBJECTS
-        while queue and len(self._seen) < most:
+        found, queue, most = [], deque(roots), len(self.seen) + _MOST_OBJECTS
+        while queue and len(self.seen) < most:
             value = queue.popleft()
-            if type(value) in _ATOMS or id(value) in self._seen:
+            if type(value) in _ATOMS or id(value) in self.seen:
                 continue
-            self._seen[id(value)] = value
+            self.seen[id(value)] = value
             if is_array(value):
                 view = (span(value), tuple(value.shape), str(value.dtype))
                 if view not in self._views:
@@ -91,7 +98,7 @@ class _Walk:
             for name, value in _attributes(owner).items()
             if name in self.names or _is_record(owner)
         ]
-        return [v for v in values if type(v) not in _ATOMS and id(v) not in self._seen]
+        return [v for v in values if type(v) not in _ATOMS and id(v) not in self.seen]
 
     def _children(self, value: Any, direct: bool) -> Iterable[Any]:
         kind = type(value)
@@ -133,7 +140,7 @@ class _Walk:
         own = function.__module__ in self._modules
         if not own and not is_users(function.__code__.co_filename):
             return
-        names = list(_names(function.__code__))
+        names = list(used_names(function.__code__))
         used = [function.__globals__[name] for name in names if name in function.__globals__]
         if direct and not own:
             self.set_aside += used
@@ -143,11 +150,11 @@ class _Walk:
             yield from used
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def used_names(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from used_names(constant)
 
 
 def _attributes(owner: Any) -> dict[str, Any]:
