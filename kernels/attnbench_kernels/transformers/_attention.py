@@ -9,12 +9,13 @@ from .._paged.entry import paged_attention
 from .._paged.validate import takes_dim
 from ..plans import PlanCache
 from . import _any_mask, _batching, _flash, _token_pages
-from ._masks import Band, SeenKeys, if_it_hides, note_on
+from ._masks import Band, SeenKeys, if_it_hides, note_on, shows_all
 
 _KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 # Products of q and k from which the CPU kernel repays its Python, measured on an AMD EPYC.
 _CPU_GROUPED_PRODUCTS = 2**20
 _CPU_LONE_16_BIT_PRODUCTS = 2**17
+_SPECIAL_OPTIONS = frozenset({"position_bias", "block_indices", "sinks", "write_index", "indices"})
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,18 @@ class Attention:
     ) -> tuple[torch.Tensor, None]:  # [batch, width, q_heads, v_dim], and no weights
         mask, sinks, softcap = attention_mask, s_aux, softcap or None
         beyond_sdpa = sinks is not None or softcap is not None
+        # The usual eager step comes first, since every microsecond of Python shows in it.
+        if (
+            query.is_cuda
+            and shows_all(mask, query.shape[2], key.shape[2])
+            and self.native
+            and not (beyond_sdpa or dropout)
+            and _SPECIAL_OPTIONS.isdisjoint(options)
+        ):
+            out = _flash.attend_all(query, key, value, scaling)
+            if out is not None:
+                return out, None
+
         needs_sdpa = dropout > 0 or options.get("position_bias") is not None
         if options.get("block_indices") is not None:
             raise _refusal(module, "block-sparse attention")
@@ -108,10 +121,6 @@ class Attention:
         if compiling or not isinstance(note, Band):
             return None
 
-        if self.native and plain and k.is_cuda and note.shows_all(width, keys):
-            out = _flash.attend_all(query, k, v, scale)
-            if out is not None:
-                return out
         q, window = query.transpose(1, 2), note.window
         options: dict[str, Any] = {"scale": scale, "sinks": sinks, "softcap": softcap}
         if self.native:

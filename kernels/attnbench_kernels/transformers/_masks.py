@@ -71,10 +71,14 @@ def note_on(mask: Tensor | None) -> Band | SeenKeys | None:
     return getattr(mask, _NOTE, None)
 
 
-def if_it_hides(mask: Tensor | None, width: int, keys: int) -> Tensor | None:
-    """The mask, or None where its note says that every key is seen."""
+def shows_all(mask: Tensor | None, width: int, keys: int) -> bool:
+    """Whether its note says that every key is seen. A compiled graph cannot depend on that."""
     note = None if torch.compiler.is_compiling() else note_on(mask)
-    return None if isinstance(note, Band) and note.shows_all(width, keys) else mask
+    return isinstance(note, Band) and note.shows_all(width, keys)
+
+
+def if_it_hides(mask: Tensor | None, width: int, keys: int) -> Tensor | None:
+    return None if shows_all(mask, width, keys) else mask
 
 
 def make_mask(*, config: Any = None, **arguments: Any) -> Tensor | None:
