@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from attnbench._gate.arm_checks import about
 from attnbench._gate.checklist import Check, Line, State
@@ -39,6 +40,8 @@ def judge_criterion(criterion: Criterion, records: Sequence[JudgedRecord], stric
 def _places(criterion: Criterion, records: Sequence[JudgedRecord]) -> Iterator[_Place]:
     for record in records:
         if not named(record.plan.suite, criterion.suite):
+            continue
+        if not named(Path(record.name).name, criterion.record):
             continue
         for cell, arms in record.cells.items():
             values = cell.values
@@ -142,8 +145,8 @@ def _absent(
         yield f"matches no row: no record is of suite {criterion.suite}, only of {suites}"
     elif not places:
         terms = [f"{axis} {', '.join(w.text for w in ws)}" for axis, ws in criterion.cell.items()]
-        if criterion.device != "*":
-            terms.append(f"device {criterion.device}")
+        chosen = {"device": criterion.device, "record": criterion.record}
+        terms += [f"{key} {pattern}" for key, pattern in chosen.items() if pattern != "*"]
         yield f"matches no row: no measured cell has {' and '.join(terms) or 'any arm'}"
     else:
         for axis, wanted in criterion.cell.items():

@@ -70,6 +70,7 @@ class Criterion(BaseModel, frozen=True, str_strip_whitespace=True):
     says: _Text
     # These pick the rows that it applies to. Names may hold * and ?.
     suite: _Text = "*"
+    record: _Text = "*"  # its folder's name
     device: _Text = "*"
     cell: Mapping[str, _OneOrMore[Annotated[Any, PlainValidator(AxisFilter.of)]]] = {}
     arm: _OneOrMore[_Text] = ("*",)

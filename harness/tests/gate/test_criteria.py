@@ -81,10 +81,17 @@ def test_a_device_is_named_with_or_without_its_number(held_to, record, device, s
     assert held_to(f"device = '{device}'; at_most = 6", on=folder).exit == status
 
 
+def test_a_record_is_named_by_its_folder(held_to, record):
+    folder = record({"a": 5})
+    assert held_to(f"record = '{folder.name}'; at_most = 6", on=folder).exit == 0
+    assert held_to(f"record = '{folder.parent.name}'; at_most = 6", on=folder).exit == 1
+
+
 @pytest.mark.parametrize(
     "where",
     [
         "suite = 'other'",
+        "record = 'other'",
         "arm = 'typo'",
         "arm = ['fast', 'typo*']",
         "arm = 'fast'; device = '*H100*'",
