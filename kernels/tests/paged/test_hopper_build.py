@@ -133,3 +133,10 @@ def test_only_short_rows_of_alternating_heads_are_read_by_clusters():
     assert cluster(call(stored=FP8), nhd=True) == 2
     assert cluster(call(stored=FP8), nhd=False) == cluster(call(), nhd=True) == 1
     assert cluster(call(stored=FP8, heads=(9, 3)), nhd=True) == 1
+
+
+@pytest.mark.parametrize(("heads", "dim", "mebibytes"), [((32, 8), 128, 34), ((16, 8), 256, 67)])
+def test_a_steps_scratch_memory_stops_growing(heads, dim, mebibytes):
+    for batch, width, keys in product((1, 130), (128, 8192), (2048, 1 << 20)):
+        found = work.describe(call(heads, (dim, dim), batch, width, keys), H100)
+        assert 4 * found.scratch_floats <= mebibytes << 20
