@@ -53,7 +53,8 @@ def lay_out(
     matching = _matching(work, shared)
     copied = _share(work, matching, base)
     # Both trees run this tree's suite in any case. Sharing it says that this is meant.
-    changed -= {name for name in matching if work / name == Path(suite.target.location).resolve()}
+    suite_file = Path(suite.target.location).resolve()
+    changed -= {name for name in matching if work / name == suite_file}
     if build:
         _copy_tree(work, ours := scratch / "ours")
         _share(work, matching, ours)
