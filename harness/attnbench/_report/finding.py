@@ -18,7 +18,7 @@ from attnbench._report.asked import asked_sentences
 from attnbench._report.baselines import against_baselines
 from attnbench._report.totals import total_sentences, totals_of
 from attnbench._report.winners import search_sentences
-from attnbench._report.words import Say, interval, listed, phrase, ratio, runs_needed
+from attnbench._report.words import Say, in_cells, interval, listed, phrase, ratio, runs_needed
 
 
 def finding(record: Record, rows: Sequence[Row], language: str = "en") -> str:
@@ -42,7 +42,9 @@ def finding_sentences(record: Record, rows: Sequence[Row], language: str = "en")
         return sentences or [_why_none(say, rows)]
     if raced := list(_against_peers(say, record, rows)):
         return against_baselines(say, rows, not any(row.revision for row in rows)) + raced
-    speeds = against_baselines(say, rows) or [_why_none(say, [row for row in rows if row.main])]
+    rows = [row for row in rows if row.arm != record.meta.peers.limit or row.at_fault]
+    speeds = [*against_baselines(say, rows), *_against_limit(say, record, rows)]
+    speeds = speeds or [_why_none(say, [row for row in rows if row.main])]
     asked = list(asked_sentences(say, record.meta.question, rows))
     decided = any(row.outcome not in ("", Verdict.INCONCLUSIVE) for row in rows if row.gates)
     return speeds + asked if decided else asked + speeds
@@ -96,6 +98,21 @@ def _against_peers(say: Say, record: Record, rows: Sequence[Row]) -> Iterator[st
             yield _cells_won(say, raced)
         if closed := mean_gap_closed(own):
             yield say("mean_gap_closed" if own[1:] else "gap_closed", share=closed, limit=limit)
+
+
+def _against_limit(say: Say, record: Record, rows: Sequence[Row]) -> Iterator[str]:
+    """For a suite without rivals. A limit does less than the cell's work, so it is no contender."""
+    compared = [row for row in rows if row.baseline] or rows
+    held = (row for row in compared if row.over_limit)
+    cells = len({row.cell for row in rows})
+    for arm, own in grouped(held, lambda row: row.arm).items():
+        if mean := mean_over_limit(own, Rule.of(record.meta.plan, 1)):
+            parts = say("over_limit", size=ratio(mean.estimate), limit=record.meta.peers.limit)
+            if own[1:]:
+                over = {"cells": plural(len(own), "cell"), "count": len(own)}
+                yield say("geometric_mean", arm=arm, parts=parts, **over)
+            else:
+                yield say("arm_has", arm=arm, parts=parts + in_cells(say, 1, cells))
 
 
 def _cells_won(say: Say, raced: Sequence[Row]) -> str:

@@ -56,6 +56,20 @@ def test_the_ratio_to_the_best_peer_leads_unless_an_arm_is_at_fault(user):
     assert out.startswith("As a geometric mean over 2 cells, ours") and out.count("geometric") == 1
 
 
+def test_a_limit_is_no_contender_in_a_suite_without_rivals(user):
+    ran = user.run("""
+        @attnbench.suite(n=[1, 2])
+        def bounded(n):
+            arms = {"old": taking(8.0, ids=[1]), "new": taking(4.0, ids=[1])}
+            arms["read"] = taking(0.25 if n == 1 else 16.0)
+            return attnbench.Comparison(arms, limit="read")
+    """)
+    assert ran.out.splitlines()[0] == (
+        "new is 2.00× faster than old in both cells. "
+        "As a geometric mean over 2 cells, new has 0.50× the speed of read."
+    )
+
+
 def test_merged_shards_keep_the_rivals(user):
     user.write("suite.py", SUITE)
     for index in "12":

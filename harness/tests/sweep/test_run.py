@@ -366,7 +366,8 @@ def test_an_arm_with_nothing_to_check_passes_only_where_that_is_natural(user, ar
             giving = lambda output: taking(next(times), output=output)
             return {arms}
     """)
-    assert ("2.00× faster" in ran.out.partition("\n")[0]) is not bool(status)
+    speed = "a has 0.50× the speed of b" if "limit" in arms else "2.00× faster"
+    assert (speed in ran.out.partition("\n")[0]) is not bool(status)
     for options in ([], ["--untimed"]) if status else ([],):
         gate = user.type("gate", "record", "--markdown", "-", *options)
         assert (gate.status, said in gate.out) == (status, True)
