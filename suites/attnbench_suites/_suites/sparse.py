@@ -24,7 +24,8 @@ def sparse(
     case = sparse_case(phase, storage, batch, context, shared, top, layout)
     cell = PagedArms(case, device)
     arms = {name: cell.arm(backend=name) for name in ("fallback", "native")}
-    if phase == "decode" and device != "cpu":
-        rows = batch * min(top, -(-context // case.page)) * case.page * case.kv_heads
-        arms["read"] = read_arm(2 * rows * Storage(storage).row_bytes(case.qk_dim), device)
-    return cell.compare(arms)
+    if phase != "decode" or device == "cpu":
+        return cell.compare(arms)
+    rows = batch * min(top, -(-context // case.page)) * case.page * case.kv_heads
+    read = read_arm(2 * rows * Storage(storage).row_bytes(case.qk_dim), device)
+    return cell.compare({**arms, "read": read}, limit="read")
