@@ -45,16 +45,17 @@ def tests(session: nox.Session) -> None:
 @nox.session
 @nox.parametrize("tool", ["memcheck", "racecheck"])
 def sanitize(session: nox.Session, tool: str) -> None:
-    """The paged GPU kernels under compute-sanitizer's memcheck and racecheck. It needs a GPU."""
+    """The paged and sparse kernels under compute-sanitizer. It needs a GPU."""
     _install(session)
-    hopper = "test_hopper and not (before or any_number or other_streams)"
+    hopper = "test_hopper and not (before or any_number or any_order or other_streams)"
     chosen = ["-n", "auto", "-m", "gpu", "-k", f"{hopper} or native_kernel and triton"]
     # Each tensor gets an allocation of its own, so an overrun shows. No graph can be captured then.
     session.env["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
     session.run(
         *("compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"),
         "--report-api-errors=no",  # cuda-bindings asks the driver for functions that it lacks
-        *("--kernel-name", "kns=paged_", "python", "-m", "pytest", "kernels/tests/paged"),
+        *("--kernel-name", "kns=paged_", "--kernel-name", "kns=sparse_"),
+        *("python", "-m", "pytest", "kernels/tests/paged", "kernels/tests/sparse"),
         *(session.posargs or chosen),
         external=True,
     )
