@@ -2,7 +2,7 @@
 
 from attnbench import InputError, Unsupported
 from attnbench_kernels.cache import Storage
-from attnbench_suites.checks import Case
+from attnbench_suites.checks import Case, Inputs
 from attnbench_suites.checks._case import even_lengths
 
 LAYER = "64/4x128"
@@ -48,3 +48,14 @@ def sparse_case(
         storage=storage,
         layout=layout,
     )
+
+
+def listed_bytes(case: Case, inputs: Inputs) -> int:
+    """The K and V that a decode step must read. A block that sequences share counts once."""
+    lists = inputs.packed().keywords["blocks"].long()  # [batch, kv_heads, top]
+    blocks = sum(
+        len(inputs.page_table.gather(1, own.clamp(min=0))[own >= 0].unique())
+        for own in lists.unbind(1)
+    )
+    unfilled = case.kv_heads * sum(-length % case.page for length in case.lengths)
+    return 2 * (blocks * case.page - unfilled) * inputs.k.element_size() * case.qk_dim

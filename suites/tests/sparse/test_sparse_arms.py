@@ -12,6 +12,7 @@ from attnbench_kernels.sparse import sparse_attention
 from attnbench_suites import _models
 from attnbench_suites._arms.paged import PagedArms
 from attnbench_suites._mixed import MixedArms
+from attnbench_suites._traffic.sparse import listed_bytes, sparse_case
 from attnbench_suites.checks import Case
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -111,3 +112,10 @@ def test_the_mixed_reference_shares_no_fault_with_the_package(monkeypatch):
     monkeypatch.setattr(Rows, "dequantize", lambda *arguments: 1.05 * dequantize(*arguments))
     arm = MixedArms(THREE_LAYERS, 130, "fp8", "cpu").arm(backend="reference")
     assert passes(arm) == (False, True)
+
+
+@pytest.mark.parametrize(("storage", "size"), [("fp8", 1), ("bf16", 2)])
+@pytest.mark.parametrize(("shared", "keys"), [(0, 3 * 600), (50, 256 + 3 * 344)])
+def test_the_read_limit_counts_each_listed_key_once(storage, size, shared, keys):
+    case = sparse_case("decode", storage, batch=3, context=600, shared=shared, top=8)
+    assert listed_bytes(case, PagedArms(case, "cpu").inputs) == keys * 4 * 2 * 128 * size
