@@ -27,7 +27,8 @@ def _compiled() -> Callable[..., Tensor]:
 
     compiled = torch.compile(flex_attention, dynamic=True, fullgraph=True)
     limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), _COMPILATIONS)
-    return torch._dynamo.config.patch(limits)(compiled)
+    # Inductor cannot lower a score_mod that holds a dynamic float, such as the soft cap.
+    return torch._dynamo.config.patch(limits | {"specialize_float": True})(compiled)
 
 
 def _plan(case: Case, inputs: Inputs) -> Kernel:
