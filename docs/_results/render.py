@@ -30,7 +30,6 @@ from attnbench._report.words import interval, number, phrase, ratio, span
 HERE = Path(__file__).parent
 _HEADLINE = re.compile(r"(?<=<!-- headline -->\n).*(?=<!-- /headline -->)", re.S)
 _FAILURE = re.compile(r"\d+ [a-z]+\b(?! \(allowed)")
-_RETIRED_TIMER = "graph/rotated"
 _SAY = partial(phrase, "en")
 
 
@@ -47,11 +46,10 @@ class Result:
         self.sentences = [escape(sentence) for sentence in entry.sentences()]
         self.finding = " ".join(self.sentences)
         self.older_release = self.meta.versions.get("attnbench") != release
-        self.older_timer = any(row.timer == _RETIRED_TIMER for row in entry.rows)
 
     def link(self, root: str = "../") -> str:
-        marks = ("†" if self.older_release else "") + ("‡" if self.older_timer else "")
-        return f"[{self.name}]({root}results/{self.name}/record.md){marks}"
+        mark = "†" if self.older_release else ""
+        return f"[{self.name}]({root}results/{self.name}/record.md){mark}"
 
     def source(self, root: str = "../") -> str:
         """The link for figures that stand without the finding, which would name any fault."""
@@ -174,7 +172,6 @@ def pages(root: Path) -> dict[Path, str]:
     environment.globals.update(
         records=records,
         release=release,
-        retired_timer=_RETIRED_TIMER,
         on_gpu=[result for result in results if result.entry.on_gpu],
         verdict=lambda name: _verdict(root / "results" / name),
         verified=lambda name, about: _verified(root / "results" / name, about),

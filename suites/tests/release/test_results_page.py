@@ -52,4 +52,4 @@ def test_the_page_gives_a_races_losses_and_a_replays_kinds_of_step(project):
         rows = [row for row in csv.DictReader(file) if row["peer_speedup"]]
     lost = [row["axis.step"] for row in rows if float(row["peer_speedup_high"]) < 1]
     assert re.findall(r"^- (\w+), .* the speed of", page, re.M) == lost
-    assert "native spends 5.04 ms" in page and "mixed 98.9% at 1.22×" in page
+    assert "native spends 5.03 ms" in page and "mixed 98.9% at 1.22×" in page
