@@ -11,11 +11,13 @@ from attnbench._model.errors import unknown
 from attnbench._model.grouping import grouped
 from attnbench._model.record import Meta, Record
 from attnbench._model.row import Row
+from attnbench._model.warnings import RunWarning
 from attnbench._record.read import find_records, read_record
 from attnbench._report.asked import asked_metrics
 from attnbench._report.finding import finding_sentences
 
 _LONGEST_SLUG = 60
+_MOST_WARNINGS = 3  # of one kind; a race can have one for each peer
 
 
 class Names:
@@ -52,6 +54,17 @@ class CatalogueEntry:
     @property
     def meta(self) -> Meta:
         return self.judged.record.meta
+
+    @property
+    def warnings(self) -> list[RunWarning]:
+        """Those that a report shows. Where a kind has too many, the last one counts the rest."""
+        shown = []
+        for kind, own in grouped(self.meta.warnings, lambda warning: warning.kind).items():
+            if len(own) > _MOST_WARNINGS:
+                rest = f"record.md has {len(own) - _MOST_WARNINGS + 1} more of this kind"
+                own = [*own[: _MOST_WARNINGS - 1], RunWarning(kind, rest)]
+            shown += own
+        return shown
 
     @cached_property
     def device(self) -> str:

@@ -90,6 +90,17 @@ def test_a_page_carries_figures_conditions_and_warnings(record, report, page):
     assert "throttled" in page("README.md")
 
 
+def test_many_warnings_of_one_kind_are_counted_and_hide_no_other_kind(record, report, page):
+    many = [RunWarning(WarningKind.HOST_BOUND, f"peer{n} is slow to launch") for n in range(5)]
+    hot = RunWarning(WarningKind.THROTTLED, "the card was hot")
+    folder = record("r", {"old": 1000, "new": 500}, warnings=(*many, hot))
+    report("results")
+    for text in map(page, ("demo.md", "report.en.md", "index.html")):
+        assert re.findall(r"peer\d", text) == ["peer0", "peer1"]
+        assert "record.md has 3 more of this kind" in text and "the card was hot" in text
+    assert (folder / "record.md").read_text(encoding="utf-8").count("slow to launch") == 5
+
+
 def test_the_best_width_is_named_with_its_ties_and_arms_meet_each_other(record, report, page):
     times = {2: 80, 4: 50.5, 8: 50, 16: 70}
     arms = {"plain": 100, "ops": 80, "fused": lambda width: times[width]}
