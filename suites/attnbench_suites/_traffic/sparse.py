@@ -58,4 +58,5 @@ def listed_bytes(case: Case, inputs: Inputs) -> int:
         for own in lists.unbind(1)
     )
     unfilled = case.kv_heads * sum(-length % case.page for length in case.lengths)
-    return 2 * (blocks * case.page - unfilled) * inputs.k.element_size() * case.qk_dim
+    storage = Storage(case.storage or case.dtype)
+    return (blocks * case.page - unfilled) * sum(map(storage.row_bytes, case.row_dims))
